@@ -1,0 +1,1 @@
+"""The CLIP space: its towers, prompts, concepts, clusters and neighbours."""

@@ -1,0 +1,40 @@
+"""Which CLIP a `text_encoder` setting means, and where its files are. Importing this loads no model."""
+
+from pathlib import Path
+
+from ovd_manifests.errors import UserError
+from ovd_manifests.hub import model_folder, model_revision
+from ovd_manifests.manifest import ModelRef
+
+REPOSITORIES = {
+    "RN50": "timm/resnet50_clip.openai",
+    "ViT-L-14": "timm/vit_large_patch14_clip_224.openai",
+}
+CONFIG, WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+
+
+def clip_folder(name: str, revision: str | None = None) -> Path:
+    """The files of a short name, an open_clip repository (`hf-hub:` is optional) or a folder like one."""
+    source = REPOSITORIES.get(name, name.removeprefix("hf-hub:"))
+    if "/" not in source and not Path(source).is_dir():
+        raise UserError(
+            f"unknown text_encoder '{name}': use {', '.join(REPOSITORIES)}, hf-hub:OWNER/NAME or a folder"
+        )
+    files = (CONFIG, WEIGHTS)
+    return model_folder(source, files, lambda folder: all((folder / f).is_file() for f in files), revision)
+
+
+def clip_reference(name: str) -> ModelRef:
+    """What outputs record about their text encoder. Fetches its files if they are not cached."""
+    repository = name.removeprefix("hf-hub:")
+    short_names = {value: key for key, value in REPOSITORIES.items()}
+    folder = clip_folder(name)
+    is_folder = name not in REPOSITORIES and Path(repository).is_dir()
+    return ModelRef(
+        str(folder) if is_folder else short_names.get(repository, repository), model_revision(folder)
+    )
+
+
+def same_encoder(one: ModelRef, other: ModelRef) -> bool:
+    """A repository is known by its name, and a folder, which may move, by its digest."""
+    return one.revision == other.revision or (one.name == other.name and not Path(one.name).is_absolute())

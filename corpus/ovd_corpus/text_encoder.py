@@ -1,0 +1,132 @@
+"""CLIP's text tower, run without padding and with shared beginnings computed once.
+
+The tower is causal, so a token's state depends only on the tokens before it. Sorted texts are therefore
+packed into rows of prefix trees, each token masked to its ancestors, which gives exactly open_clip's result.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from open_clip import SimpleTokenizer
+from open_clip.model import _build_text_tower
+from open_clip.transformer import TextTransformer
+from safetensors import safe_open
+
+from ovd_corpus.clip_files import CONFIG, WEIGHTS, clip_folder
+from ovd_corpus.hardware import Precision, choose_dtype, default_device
+from ovd_manifests.errors import UserError
+
+ROW_LENGTH = 96  # longer rows share more and waste less, but attention grows with the square
+ROWS_PER_BATCH = {"cpu": 8, "cuda": 512}
+
+
+class Row(NamedTuple):
+    tokens: list[int]  # a prefix tree, depth first
+    depths: list[int]  # each token's position in its texts
+    ends: list[int]  # where each text's last token is
+
+
+class TextEncoder:
+    def __init__(self, tower: TextTransformer) -> None:
+        self.tower = tower.eval().requires_grad_(False)
+        self.tokenizer = SimpleTokenizer()
+        self.width: int = tower.output_dim
+        self.truncated = 0  # distinct texts so far that were longer than the tower's context
+
+    @classmethod
+    def load(
+        cls,
+        name: str,
+        revision: str | None = None,
+        device: torch.device | None = None,
+        precision: Precision = "auto",
+    ) -> "TextEncoder":
+        """Read only the text tower of a CLIP (see `clip_files.clip_folder`)."""
+        folder, device = clip_folder(name, revision), device or default_device()
+        config = json.loads((folder / CONFIG).read_bytes())["model_cfg"]
+        plain_clip = {"context_length", "vocab_size", "width", "heads", "layers", "mlp_ratio"}
+        if unusual := sorted(config["text_cfg"].keys() - plain_clip):
+            raise UserError(f"text_encoder '{name}' is not a plain CLIP text tower: it sets {unusual[0]}")
+        with torch.device("meta"):
+            tower = _build_text_tower(
+                config["embed_dim"], config["text_cfg"], config.get("quick_gelu", False)
+            )
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            prefix = "text." if "text.positional_embedding" in set(file.keys()) else ""
+            tower.load_state_dict(
+                {key: file.get_tensor(prefix + key) for key in tower.state_dict()}, assign=True
+            )
+        tower.attn_mask = None  # each batch brings its own
+        tower.to(device, torch.float32)
+        dtype = choose_dtype(device, precision)
+        for block in tower.transformer.resblocks:  # the residual stream and the norms stay in float32
+            block.attn.to(dtype)
+            block.mlp.to(dtype)
+        return cls(tower)
+
+    def encode(self, texts: Sequence[str]) -> np.ndarray:
+        """Unit vectors, float32 [texts, width]."""
+        tokens = {text: self._tokenize(text) for text in set(texts)}
+        sequences = sorted(set(tokens.values()))
+        rows = list(pack(sequences, max(ROW_LENGTH, self.tower.context_length)))
+        if not rows:
+            return np.zeros((0, self.width), np.float32)
+        step = ROWS_PER_BATCH[self.tower.positional_embedding.device.type]
+        embeddings = torch.cat(
+            [self._embed(rows[start : start + step]) for start in range(0, len(rows), step)]
+        )
+        position = {sequence: index for index, sequence in enumerate(sequences)}
+        return embeddings.cpu().numpy()[[position[tokens[text]] for text in texts]]
+
+    def _tokenize(self, text: str) -> tuple[int, ...]:
+        body, room = self.tokenizer.encode(text), self.tower.context_length - 2
+        self.truncated += len(body) > room
+        return (self.tokenizer.sot_token_id, *body[:room], self.tokenizer.eot_token_id)
+
+    @torch.no_grad()
+    def _embed(self, rows: list[Row]) -> torch.Tensor:
+        tower, length = self.tower, max(len(row.tokens) for row in rows)
+        device, dtype = tower.positional_embedding.device, tower.transformer.get_cast_dtype()
+        padded = np.zeros((2, len(rows), length), np.int64)
+        for index, row in enumerate(rows):
+            padded[:, index, : len(row.tokens)] = row.tokens, row.depths
+        tokens, depths = torch.from_numpy(padded).to(device)
+        ends = torch.tensor([index * length + end for index, row in enumerate(rows) for end in row.ends])
+        states = tower.token_embedding(tokens) + tower.positional_embedding[depths]
+        mask = ancestor_mask(depths)[:, None]
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            states = tower.transformer(states, attn_mask=mask)
+        pooled = tower.ln_final(states.flatten(0, 1)[ends.to(device)])
+        return torch.nn.functional.normalize(pooled @ tower.text_projection, dim=-1)
+
+
+def pack(sequences: Sequence[tuple[int, ...]], row_length: int) -> Iterator[Row]:
+    """Lay sorted, distinct token sequences into rows, storing what each shares with the last only once."""
+    row = Row([], [], [])
+    previous: tuple[int, ...] = ()
+    for sequence in sequences:
+        shared = 0
+        while shared < len(previous) and previous[shared] == sequence[shared]:
+            shared += 1
+        if len(row.tokens) + len(sequence) - shared > row_length:
+            yield row
+            row, shared = Row([], [], []), 0
+        row.tokens.extend(sequence[shared:])
+        row.depths.extend(range(shared, len(sequence)))
+        row.ends.append(len(row.tokens) - 1)
+        previous = sequence
+    if row.ends:
+        yield row
+
+
+def ancestor_mask(depths: torch.Tensor) -> torch.Tensor:
+    """For trees stored depth first, [rows, i, j]: whether token j is token i or one of its ancestors."""
+    length = depths.shape[1]
+    place = torch.arange(length, device=depths.device)
+    later = place[:, None] > place[None, :]
+    outside = later & (depths[:, :, None] <= depths[:, None, :])
+    subtree_end = torch.where(outside, place[:, None], length).amin(dim=1)
+    return (place[:, None] >= place[None, :]) & (place[:, None] < subtree_end[:, None, :])

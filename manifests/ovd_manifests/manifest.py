@@ -1,0 +1,82 @@
+"""manifest.json: what an output holds and how it was made. It is written last, so it marks completion."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+import msgspec
+
+from ovd_manifests.errors import UserError
+from ovd_manifests.store import FileInfo, Store
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+Kind = Literal["shards", "corpus"]
+
+
+class ModelRef(msgspec.Struct, frozen=True):
+    name: str  # as the user gave it: a short name, a Hugging Face repository or a folder
+    revision: str  # the repository's commit, or a digest of the folder's files
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    kind: Kind
+    settings: dict[str, Any]
+    models: dict[str, ModelRef]  # by role: "text_encoder", "captioner"
+    inputs: dict[str, str]  # a SHA-256 fingerprint for each input
+    counts: dict[str, int]
+    seconds: dict[str, float]  # by stage
+    files: dict[str, FileInfo]  # by path below the output folder
+    shards: dict[str, int] = {}  # images in each shard, in order
+    benchmark: Literal["coco", "ov_coco", "lvis", "voc"] | None = None  # whose evaluation rules apply
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def check_version(version: int, where: str) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{where} has format version {version}, but this ovdkit reads up to {FORMAT_VERSION}: upgrade it"
+        )
+
+
+def write_manifest(store: Store, manifest: Manifest) -> None:
+    store.write(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+
+
+def read_manifest(store: Store, kind: Kind | None = None) -> Manifest:
+    where = store.show(MANIFEST)
+    if not store.exists(MANIFEST):
+        raise UserError(
+            f"{where} is missing: not a pipeline output, or an unfinished one (rerun its command)"
+        )
+    data = store.read(MANIFEST)
+    try:
+        check_version(msgspec.json.decode(data, type=_Version).format_version, where)
+        manifest = msgspec.json.decode(data, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise UserError(f"{where} is not an ovdkit manifest: {error}") from None
+    if kind not in (None, manifest.kind):
+        raise UserError(f"{store.show()} is a {manifest.kind} output, where a {kind} output is needed")
+    return manifest
+
+
+def damaged_files(store: Store, files: dict[str, FileInfo], checksums: bool = True) -> dict[str, str]:
+    """What is wrong with each file that is missing or not as recorded. Without checksums, only sizes count."""
+    sizes: dict[str, int] = {}
+    for folder in {name.rpartition("/")[0] for name in files}:
+        sizes |= store.sizes(folder)
+
+    def problem(name: str) -> str | None:
+        if name not in sizes:
+            return "missing"
+        if sizes[name] != files[name].size:
+            return f"{sizes[name]:,} bytes instead of {files[name].size:,}"
+        return "wrong checksum" if checksums and store.describe(name) != files[name] else None
+
+    with ThreadPoolExecutor() as pool:
+        problems = pool.map(problem, files) if checksums else map(problem, files)
+        return {name: found for name, found in zip(files, problems, strict=True) if found}

@@ -1,0 +1,72 @@
+"""shards/*.tar: a webdataset sample for each image.
+
+A sample has three members: the image's original bytes (`jpg`, `png`, ...), its record (`json`), and its
+captions' embeddings (`npy`: float16 unit vectors, in the order of `records.all_captions`).
+"""
+
+import io
+import tarfile
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+import numpy as np
+from PIL import Image
+
+from ovd_manifests.arrays import array_bytes, parse_array
+from ovd_manifests.errors import UserError
+from ovd_manifests.images import FORMATS
+from ovd_manifests.records import ImageRecord
+from ovd_manifests.store import Store
+
+_RECORD = msgspec.json.Decoder(ImageRecord)
+
+
+class Sample(NamedTuple):
+    image: bytes  # for `images.decode_image(image, record.orientation)`
+    record: ImageRecord
+    embeddings: np.ndarray
+
+
+def shard_name(number: int) -> str:
+    return f"shards/{number:06d}.tar"
+
+
+def write_shard(file: BinaryIO, number: int, samples: Iterable[Sample]) -> None:
+    """The same samples always give the same bytes."""
+    import webdataset  # imports torch, which a finished job's rerun never needs
+
+    with webdataset.TarWriter(file, encoder=False, mtime=0, format=tarfile.USTAR_FORMAT) as tar:
+        for index, sample in enumerate(samples):
+            tar.write(
+                {
+                    "__key__": f"{number:06d}-{index:05d}",
+                    _extension(sample.image): sample.image,
+                    "json": msgspec.json.encode(sample.record),
+                    "npy": array_bytes(sample.embeddings.astype(np.float16, copy=False)),
+                }
+            )
+
+
+def read_shard(store: Store, name: str, images: int) -> Iterator[Sample]:
+    """Stream a shard that the manifest says holds this many images."""
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    count = 0
+    with store.open(name) as file:
+        try:
+            for members in group_by_keys(tar_file_expander([{"url": name, "stream": file}])):
+                record, embeddings = _RECORD.decode(members.pop("json")), parse_array(members.pop("npy"))
+                (image,) = (data for key, data in members.items() if not key.startswith("__"))
+                count += 1
+                yield Sample(image, record, embeddings)
+        except (tarfile.TarError, KeyError, ValueError, EOFError) as error:
+            raise UserError(f"{store.show(name)} is truncated or damaged after {count} images") from error
+    if count != images:
+        raise UserError(f"{store.show(name)} is truncated or damaged: {count} images instead of {images}")
+
+
+def _extension(image: bytes) -> str:
+    """Named by content, since exports often hold PNGs called .jpg."""
+    kind = str(Image.open(io.BytesIO(image), formats=FORMATS).format).lower()
+    return "jpg" if kind in ("jpeg", "mpo") else kind

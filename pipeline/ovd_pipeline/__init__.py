@@ -1,0 +1,1 @@
+"""The offline pipeline: annotations in, shards and corpora out."""
