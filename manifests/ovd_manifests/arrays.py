@@ -1,13 +1,14 @@
 """Parquet tables and NumPy arrays as bytes, with nothing pickled."""
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ovd_manifests.errors import UserError
-from ovd_manifests.store import Store
+from ovd_manifests.store import FileInfo, Store
 
 
 def array_bytes(array: np.ndarray) -> bytes:
@@ -28,9 +29,21 @@ def read_array(store: Store, name: str) -> np.ndarray:
         raise UserError(f"{store.show(name)} is damaged: {error}") from None
 
 
-def table_bytes(table: pa.Table, row_group_size: int | None = None) -> bytes:
+def join_arrays(store: Store, parts: Sequence[str], name: str, rows: int) -> FileInfo:
+    """Store the parts' rows as one array, holding one part in memory at a time."""
+    with store.create(name) as file:
+        for index, part in enumerate(parts):
+            array = parse_array(store.read(part))
+            if index == 0:
+                header = {"descr": array.dtype.str, "fortran_order": False, "shape": (rows, *array.shape[1:])}
+                np.lib.format.write_array_header_1_0(file, header)
+            file.write(array.tobytes())
+    return store.describe(name)
+
+
+def table_bytes(table: pa.Table) -> bytes:
     buffer = io.BytesIO()
-    pq.write_table(table, buffer, compression="zstd", row_group_size=row_group_size)
+    pq.write_table(table, buffer, compression="zstd")
     return buffer.getvalue()
 
 

@@ -28,6 +28,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     counts: dict[str, int]
     seconds: dict[str, float]  # by stage
     files: dict[str, FileInfo]  # by path below the output folder
+    units: dict[str, int] = {}  # the sizes that the work was cut to
     shards: dict[str, int] = {}  # images in each shard, in order
     benchmark: Literal["coco", "ov_coco", "lvis", "voc"] | None = None  # whose evaluation rules apply
 
@@ -65,7 +66,7 @@ def read_manifest(store: Store, kind: Kind | None = None) -> Manifest:
 
 
 def damaged_files(store: Store, files: dict[str, FileInfo], checksums: bool = True) -> dict[str, str]:
-    """What is wrong with each file that is missing or not as recorded. Without checksums, only sizes count."""
+    """What is wrong with each file that is not as recorded. Without checksums, only sizes count."""
     sizes: dict[str, int] = {}
     for folder in {name.rpartition("/")[0] for name in files}:
         sizes |= store.sizes(folder)

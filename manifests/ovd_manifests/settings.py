@@ -1,7 +1,7 @@
 """Typed settings from YAML files, with `extends:` and `--set key=value` overrides."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,8 +33,16 @@ def find_yaml(name: str, kind: str, beside: Path = Path()) -> Path:
     return path
 
 
-def read_yaml(path: Path, kind: str, _children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A file's values, laid over those of the name, path or list of them that it `extends`."""
+def read_yaml(
+    path: Path,
+    kind: str,
+    adjust: Callable[[dict[str, Any], Path], dict[str, Any]] = lambda values, _: values,
+    _children: tuple[Path, ...] = (),
+) -> dict[str, Any]:
+    """A file's values, laid over those of the name, path or list of them that it `extends`.
+
+    `adjust` sees each file's own values together with its path.
+    """
     if path.resolve() in _children:
         raise UserError(f"{path} extends itself")
     try:
@@ -47,8 +55,8 @@ def read_yaml(path: Path, kind: str, _children: tuple[Path, ...] = ()) -> dict[s
     inherited: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         parent_path = find_yaml(str(parent), kind, path.parent)
-        inherited = merge(inherited, read_yaml(parent_path, kind, (*_children, path.resolve())))
-    return merge(inherited, values)
+        inherited = merge(inherited, read_yaml(parent_path, kind, adjust, (*_children, path.resolve())))
+    return merge(inherited, adjust(values, path))
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -114,8 +122,15 @@ def _setting_type(schema: type, key: str) -> inspect.Type:
 def _parse(key: str, text: str, info: inspect.Type) -> Any:
     """Text settings are taken as typed; all others are read as YAML."""
     kinds = _alternatives(info)
-    if text != "null" and any(isinstance(kind, inspect.StrType | inspect.LiteralType) for kind in kinds):
+    if text != "null" and any(isinstance(kind, inspect.StrType) for kind in kinds):
         return text
+    choices = {
+        str(value): value for kind in kinds if isinstance(kind, inspect.LiteralType) for value in kind.values
+    }
+    if text in choices:
+        return choices[text]
+    if choices and len(kinds) == 1:
+        raise UserError(f"setting '{key}' is one of {', '.join(choices)}, not '{text}'")
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError:

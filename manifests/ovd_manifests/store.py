@@ -1,16 +1,19 @@
 """A folder on any fsspec file system, in which a file appears whole or not at all."""
 
+import errno
 import hashlib
 import os
 import posixpath
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import fsspec
 import msgspec
 from fsspec.implementations.local import LocalFileSystem
+
+from ovd_manifests.errors import UserError
 
 PARTIAL = ".partial"
 
@@ -18,6 +21,20 @@ PARTIAL = ".partial"
 class FileInfo(msgspec.Struct, frozen=True):
     size: int
     sha256: str
+
+
+class Entry(NamedTuple):
+    name: str
+    size: int
+    is_folder: bool
+    is_link: bool = False
+
+
+def _local_entry(item: os.DirEntry[str]) -> Entry | None:
+    try:
+        return Entry(item.name, item.stat().st_size, item.is_dir(), item.is_symlink())
+    except FileNotFoundError:  # a broken link, or a file that another process has just renamed
+        return None
 
 
 def describe(data: bytes) -> FileInfo:
@@ -30,10 +47,14 @@ class Store:
     def __init__(self, url: str | os.PathLike[str]) -> None:
         self.url = os.fspath(url)
         if "://" in self.url:
-            self.fs, self.root = fsspec.url_to_fs(self.url)
+            try:
+                self.fs, self.root = fsspec.url_to_fs(self.url)
+            except (ImportError, ValueError) as error:  # fsspec names the package to install
+                raise UserError(f"cannot open {self.url}: {error}") from None
         else:  # a plain path is never parsed: it may contain "::" or "*"
             self.fs, self.root = LocalFileSystem(), LocalFileSystem._strip_protocol(self.url)
         self.is_local = isinstance(self.fs, LocalFileSystem)
+        self.location: str = self.root if self.is_local else self.url.rstrip("/")  # the same from any folder
 
     def path(self, name: str = "") -> str:
         """The path that the file system knows."""
@@ -44,17 +65,28 @@ class Store:
         return posixpath.join(self.url, name) if name else self.url
 
     def exists(self, name: str = "") -> bool:
+        self.fs.invalidate_cache()
         return self.fs.exists(self.path(name))
 
-    def sizes(self, folder: str = "") -> dict[str, int]:
-        """The size of each finished file directly in a folder, by name; nothing if there is no folder."""
-        self.fs.invalidate_cache()
+    def entries(self, folder: str = "") -> list[Entry]:
+        """What is directly in a folder, sorted, with links followed; nothing if there is no such folder."""
+        path = self.path(folder)
         try:
-            entries = self.fs.ls(self.path(folder), detail=True)
+            if self.is_local:
+                return sorted(entry for item in os.scandir(path) if (entry := _local_entry(item)))
+            self.fs.invalidate_cache(path)
+            return sorted(
+                Entry(posixpath.basename(item["name"].rstrip("/")), item["size"], item["type"] == "directory")
+                for item in self.fs.ls(path, detail=True)
+                if item["name"].rstrip("/") != path.rstrip("/")
+            )
         except (FileNotFoundError, NotADirectoryError):
-            return {}
-        files = {posixpath.basename(e["name"]): e["size"] for e in entries if e["type"] == "file"}
-        return {posixpath.join(folder, n): files[n] for n in sorted(files) if not n.endswith(PARTIAL)}
+            return []
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """The size of each finished file directly in a folder, by its name in the store."""
+        files = (entry for entry in self.entries(folder) if not entry.is_folder)
+        return {posixpath.join(folder, f.name): f.size for f in files if not f.name.endswith(PARTIAL)}
 
     def open(self, name: str) -> BinaryIO:
         return self.fs.open(self.path(name), "rb")
@@ -71,8 +103,11 @@ class Store:
         return FileInfo(size, digest.hexdigest())
 
     @contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
-        """Write a file that takes its name only when the block ends without an error."""
+    def create(self, name: str, replace: bool = True) -> Iterator[BinaryIO]:
+        """Write a file that takes its name only when the block ends without an error.
+
+        Without `replace`, a file that has that name by then stays, and this one is dropped.
+        """
         final = self.path(name)
         partial = f"{final}.{uuid.uuid4().hex}{PARTIAL}"
         self.fs.makedirs(posixpath.dirname(final), exist_ok=True)
@@ -82,7 +117,14 @@ class Store:
                 if self.is_local:
                     file.flush()
                     os.fsync(file.fileno())
-            self.fs.mv(partial, final)
+            if replace or not self.exists(name):
+                self.fs.mv(partial, final)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise UserError(
+                    f"cannot write {self.show(name)}: {error.strerror}; make room and rerun"
+                ) from None
+            raise
         finally:
             with suppress(FileNotFoundError):
                 self.fs.rm_file(partial)
@@ -97,9 +139,8 @@ class Store:
         with suppress(FileNotFoundError):
             self.fs.rm(self.path(name), recursive=True)
 
-    def remove_partial_files(self) -> None:
-        """Remove what killed writers left behind."""
-        for path in self.fs.find(self.root):
-            if path.endswith(PARTIAL):
-                with suppress(FileNotFoundError):
-                    self.fs.rm_file(path)
+    def remove_partial_files(self, folder: str) -> None:
+        """Remove what killed writers left behind in a folder."""
+        for entry in self.entries(folder):
+            if entry.name.endswith(PARTIAL):
+                self.remove(posixpath.join(folder, entry.name))

@@ -1,0 +1,7 @@
+# PASCAL VOC 2007's test set, for transfer evaluation.
+format: voc
+benchmark: voc
+annotations: "{data}/voc/VOCdevkit/VOC2007"
+split: test
+downloads:
+  - http://host.robots.ox.ac.uk/pascal/VOC/voc2007/VOCtest_06-Nov-2007.tar

@@ -1,0 +1,1 @@
+"""From a crop and a class name to distinct, finished captions."""

@@ -1,0 +1,49 @@
+"""The text rules: how an answer is begun, when a caption has ended, and whether it is worth keeping."""
+
+import re
+
+_IRREGULAR_PLURALS = {"people", "men", "women", "children", "feet", "teeth", "geese", "mice", "cattle"}
+# A full stop after one of these may not end the sentence: "St. Paul", "U.S. flag", "3.5 inch".
+_ABBREVIATION = re.compile(r"(\d|\b([^\W\d_]|st|mt|dr|mr|mrs|ms|jr|sr|no|vs|www|ave|inc|co))\.$", re.I)
+_SENTENCE_END = re.compile(r"[.!?][\"'\u201d\u2019)]*$")
+_CUT_OFF = re.compile(
+    r"(\b(?:an|the|and|or|but|of|with|which|whose|while|as|its|their|says|reads)|(?-i:\ba)|[,;:-]|\.\.|\u2026)"
+    r"[\s.!?]*$",
+    re.I,
+)
+# Without a full stop, these too show that more was to come.
+_UNFINISHED = re.compile(r"\b(in|on|at|to|for|from|by|near|is|are|has|have|that|his|her)$", re.I)
+
+
+def answer_opening(name: str) -> str:
+    """The start of the captioner's answer. The article makes it carry on; it is not stored."""
+    last_word = name.partition(" (")[0].rpartition(" ")[2].lower()
+    if last_word in _IRREGULAR_PLURALS or re.search(r"[^su]s$", last_word):
+        return f" The {name}"
+    return f" An {name}" if re.match(r"(?!uni|ute|ur|uk|eu)[aeiou]", name, re.I) else f" A {name}"
+
+
+def ends_sentence(text: str) -> bool:
+    return bool(_SENTENCE_END.search(text)) and not _ABBREVIATION.search(text) and _is_balanced(text)
+
+
+def is_finished(continuation: str) -> bool:
+    """Whether what the captioner wrote before stopping says something and is whole."""
+    return (
+        bool(repeat_key(continuation))
+        and continuation.isprintable()
+        and "\ufffd" not in continuation
+        and _is_balanced(continuation)
+        and not _CUT_OFF.search(continuation)
+        and not _UNFINISHED.search(continuation)
+    )
+
+
+def repeat_key(caption: str) -> str:
+    """Equal for captions that differ only in case, spacing or punctuation."""
+    return re.sub(r"[\W_]+", "", caption.casefold())
+
+
+def _is_balanced(text: str) -> bool:
+    quotes = text.count('"') + text.count("\u201c") + text.count("\u201d")
+    return quotes % 2 == 0 and text.count("(") == text.count(")")

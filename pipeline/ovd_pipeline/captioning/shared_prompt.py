@@ -1,0 +1,176 @@
+"""Decoding many captions from one copy of each crop's prompt, with transformers' own language model.
+
+A crop has one key-value cache: its prompt, then every token of all its captions, as a tree. The model sees a
+flat batch of single tokens, and an attention function registered with transformers lets each of them attend
+to its own ancestors in that tree.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import AttentionInterface
+
+from ovd_pipeline.captioning.cuda_graphs import GraphCache
+
+ATTENTION = "ovdkit_shared_prompt"
+
+
+class Layout(NamedTuple):
+    """Where each row of the flat batch sits."""
+
+    owners: torch.Tensor  # [rows]: its crop
+    lanes: torch.Tensor  # [rows]: its place among that crop's rows
+    columns: torch.Tensor  # [rows]: where its key and value go in the crop's cache
+    grid: torch.Tensor  # [crops, lanes]: the row in each place; any row where the place is empty
+
+
+def tree_attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+    *,
+    scaling: float,
+    layout: Layout,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [rows, heads, 1, size] and gives [rows, 1, heads, size], as transformers expects."""
+    (crops, lanes), length = layout.grid.shape, mask.shape[-1]
+    _rows, key_heads, _one, size = key.shape
+    module.tree_keys[layout.owners, :, layout.columns] = key[:, :, 0]
+    module.tree_values[layout.owners, :, layout.columns] = value[:, :, 0]
+    # Query heads that share a key head become extra queries, so that keys are never repeated.
+    queries = query[layout.grid].view(crops, lanes, key_heads, -1, size).transpose(1, 2).flatten(2, 3)
+    keys, values = module.tree_keys[:crops, :, :length], module.tree_values[:crops, :, :length]
+    mixed = nn.functional.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, scale=scaling)
+    return mixed.unflatten(2, (lanes, -1))[layout.owners, :, layout.lanes].flatten(1, 2)[:, None], None
+
+
+AttentionInterface.register(ATTENTION, tree_attention)
+
+
+class SharedPromptDecoder:
+    """A `Decoding` over a Llama-style model, reused from batch to batch.
+
+    With `static`, steps are padded to a few shapes, and on a GPU each shape is captured as a CUDA graph.
+    """
+
+    def __init__(self, model: Any, head: nn.Module, static: bool) -> None:
+        self.model, self.head, self.static = model, head, static
+        model.config._attn_implementation = ATTENTION
+        self.groups = model.config.num_attention_heads // model.config.num_key_value_heads
+        self.crops = self.capacity = 0
+        self.graphs = GraphCache()
+
+    def start(self, prompts: Sequence[torch.Tensor], rows: int, steps: int) -> "SharedPromptDecoder":
+        """Read each crop's prompt, given as embeddings [tokens, width]. Nothing is padded."""
+        self.lengths, self.max_lanes = np.array([len(prompt) for prompt in prompts]), rows
+        self._reserve(len(prompts), int(self.lengths.max()) + rows * steps)
+        owners = np.repeat(np.arange(len(prompts)), self.lengths)
+        lanes, longest = _places(owners), int(self.lengths.max())
+        layout = Layout(
+            *map(self._tensor, (owners, lanes, lanes, _grid(owners, lanes, len(prompts), longest)))
+        )
+        causal = torch.ones(1, longest, longest, dtype=torch.bool, device=self.model.device).tril()
+        states = self._forward(torch.cat(list(prompts)), layout.lanes, layout, causal)
+        self.first_logits = self.head(states[self._tensor(self.lengths.cumsum() - 1)])
+        return self
+
+    def restart(self) -> torch.Tensor:
+        self.owners, self.used, self.depth = np.arange(len(self.lengths)), self.lengths.copy(), 0
+        prompt = np.arange(self.capacity) < self.lengths[:, None]
+        self.visible[: len(prompt)] = self._tensor(prompt)
+        return self.first_logits
+
+    def step(self, parents: np.ndarray, tokens: np.ndarray) -> torch.Tensor:
+        owners = self.owners = self.owners[parents]
+        lanes, count = _places(owners), len(owners)
+        columns, positions = self.used[owners] + lanes, self.lengths[owners] + self.depth
+        self.used += np.bincount(owners, minlength=len(self.used))
+        self.depth += 1
+        rows = np.stack([parents, tokens, positions, owners, lanes, columns])
+        length = int(columns.max()) + 1
+        if not self.static:
+            grid = _grid(owners, lanes, int(owners[-1]) + 1, int(lanes.max()) + 1)
+            return self._step(length, self._tensor(rows), self._tensor(grid))
+        length = min(self.capacity, _round_up(length, 128))
+        rows = np.pad(rows, ((0, 0), (0, min(len(self.visible), _row_bucket(count)) - count)))
+        rows[5, count:] = self.capacity - 1  # padding rows write to a column that no real row uses
+        grid = _grid(owners, lanes, self.crops, self.max_lanes)
+        inputs = self._tensor(rows), self._tensor(grid)
+        if self.model.device.type != "cuda":
+            return self._step(length, *inputs)[:count]
+        key = length, rows.shape, grid.shape
+        return self.graphs.run(key, partial(self._step, length), inputs, state=self.visible)[:count]
+
+    def _step(self, length: int, rows: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+        parents, tokens, positions, owners, lanes, columns = rows.unbind()
+        self.visible[: len(parents)] = self.visible[parents].scatter_(1, columns[:, None], True)
+        embeddings = self.model.get_input_embeddings()(tokens)
+        layout = Layout(owners, lanes, columns, grid)
+        return self.head(self._forward(embeddings, positions, layout, self.visible[:, :length][grid]))
+
+    def _forward(
+        self, embeddings: torch.Tensor, positions: torch.Tensor, layout: Layout, visible: torch.Tensor
+    ) -> torch.Tensor:
+        hidden = ~visible[:, None, :, None].expand(-1, -1, -1, self.groups, -1).flatten(2, 3)
+        mask = torch.zeros_like(hidden, dtype=embeddings.dtype).masked_fill_(hidden, -torch.inf)
+        output = self.model(
+            inputs_embeds=embeddings[:, None],
+            position_ids=positions[:, None],
+            attention_mask=mask,
+            use_cache=False,
+            layout=layout,
+        )
+        return output.last_hidden_state[:, 0]
+
+    def _reserve(self, crops: int, columns: int) -> None:
+        """The caches only grow, since captured graphs hold their addresses."""
+        if (
+            crops <= self.crops
+            and columns < self.capacity
+            and self.crops * self.max_lanes <= len(self.visible)
+        ):
+            return
+        self.release()
+        capacity = _round_up(columns + 16, 64)
+        like = self.model.get_input_embeddings().weight
+        for layer in self.model.layers:
+            attention = layer.self_attn
+            shape = crops, self.model.config.num_key_value_heads, capacity, attention.head_dim
+            attention.tree_keys, attention.tree_values = like.new_zeros(shape), like.new_zeros(shape)
+        self.visible = like.new_zeros((crops * self.max_lanes, capacity), dtype=torch.bool)
+        self.crops, self.capacity = crops, capacity
+
+    def release(self) -> None:
+        self.graphs, self.crops, self.capacity = GraphCache(), 0, 0
+        for layer in self.model.layers:
+            layer.self_attn.tree_keys = layer.self_attn.tree_values = None
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.model.device)
+
+
+def _places(owners: np.ndarray) -> np.ndarray:
+    """Each row's place among those of its owner; owners are sorted."""
+    return np.arange(len(owners)) - np.searchsorted(owners, owners)
+
+
+def _grid(owners: np.ndarray, lanes: np.ndarray, crops: int, width: int) -> np.ndarray:
+    grid = np.zeros((crops, width), np.int64)
+    grid[owners, lanes] = np.arange(len(owners))
+    return grid
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def _row_bucket(rows: int) -> int:
+    """64, 128, 192, 256, 384, 512, 768, ...: few shapes, with at most a third of a large one wasted."""
+    return _round_up(rows, max(64, 1 << max(0, (rows - 1).bit_length() - 2)))

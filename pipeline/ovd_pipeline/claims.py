@@ -1,0 +1,104 @@
+"""Deciding what a run's output depends on, and refusing to mix it with work that depended on something else."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from ovd_corpus.clip_files import clip_folder, clip_reference
+from ovd_manifests.captions import CAPTIONS
+from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, read_manifest
+from ovd_manifests.settings import as_plain, differences
+from ovd_manifests.store import Store
+from ovd_pipeline.captioning.files import captioner_folder, captioner_reference
+from ovd_pipeline.datasets.spec import Spec
+from ovd_pipeline.ledger import Claim, read_claim
+from ovd_pipeline.plan import Plan
+from ovd_pipeline.settings import CAPTION_KEYS
+from ovd_pipeline.task import Hardware, even_unit_size
+
+# Settings that shape the data are covered by the plan's fingerprints instead.
+_SHARD_KEYS = ("command", "text_encoder", "mean_prompt", "shard_images", "exif", "benchmark")
+_MODELS: dict[str, tuple[Callable[[str], ModelRef], Callable[[str, str], Path]]] = {
+    "captioner": (captioner_reference, captioner_folder),
+    "text_encoder": (clip_reference, clip_folder),
+}
+
+
+def run_settings(spec: Spec, with_captions: bool) -> dict[str, Any]:
+    """As the manifest records them."""
+    unused = {"downloads", *(() if with_captions else CAPTION_KEYS)}
+    settings = {key: value for key, value in as_plain(spec).items() if key not in unused}
+    return {"command": "captions" if with_captions else "shards", **settings}
+
+
+def binding_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: settings[key] for key in (*_SHARD_KEYS, *CAPTION_KEYS) if key in settings}
+
+
+def claim_of(manifest: Manifest) -> Claim:
+    return Claim(binding_settings(manifest.settings), manifest.inputs, manifest.models, manifest.units)
+
+
+def earlier_claim(out: Store) -> Claim | None:
+    """Of the finished or unfinished run in this folder."""
+    claim = read_claim(out)
+    if out.exists(MANIFEST):
+        return claim_of(read_manifest(out, "shards"))
+    if claim is None and (out.sizes(CAPTIONS) or out.sizes("shards")) and read_claim(out) is None:
+        raise UserError(f"{out.show()} holds captions or shards of unknown origin: use another --out")
+    return claim
+
+
+def check_same_run(earlier: Claim, settings: dict[str, Any], inputs: dict[str, str], out: Store) -> None:
+    if changes := _changes(earlier, settings, inputs, {*_SHARD_KEYS, *CAPTION_KEYS}):
+        advice = "Use another --out, or delete that folder to start again."
+        if "captioner" in settings and not _changes(
+            earlier, settings, inputs, {"command", "exif", *CAPTION_KEYS}
+        ):
+            advice = f"To reuse its captions, add: --out NEW --captions-from {out.show()}"
+        raise UserError("\n".join([f"{out.show()} holds a different run:", *changes, advice]))
+
+
+def check_same_captions(
+    source: Manifest, settings: dict[str, Any], inputs: dict[str, str], where: Store
+) -> None:
+    if changes := _changes(claim_of(source), settings, inputs, {"command", "exif", *CAPTION_KEYS}):
+        raise UserError("\n".join([f"the captions in {where.show()} do not belong to this run:", *changes]))
+
+
+def _changes(
+    earlier: Claim, settings: dict[str, Any], inputs: dict[str, str], keys: Collection[str]
+) -> list[str]:
+    if earlier.settings.get("command") != settings["command"]:
+        keys = ["command"]
+    lines = differences(*({key: each.get(key) for key in keys} for each in (earlier.settings, settings)))
+    lines += [f"the {name} are not the same" for name in inputs if earlier.inputs.get(name) != inputs[name]]
+    return [f"  {line}" for line in lines]
+
+
+def fetch_model(role: str, name: str, pinned: ModelRef | None = None) -> ModelRef:
+    """Have a model's files here before any worker starts, at the revision that earlier work used."""
+    reference, folder = _MODELS[role]
+    if pinned is None:
+        return reference(name)
+    if not Path(pinned.name).is_absolute():
+        folder(pinned.name, pinned.revision)
+    elif reference(name) != pinned:
+        raise UserError(f"the {role} in {name} has changed since this run began: use another --out")
+    return pinned
+
+
+def choose_units(spec: Spec, plan: Plan, with_captions: bool, hardware: Hardware) -> dict[str, int]:
+    """Sizes that take about a minute at most. They depend on the hardware, but not on --workers."""
+    scale = 512 if hardware.gpus else hardware.threads
+    objects = spec.unit_objects or even_unit_size(plan.objects, 16 * scale, hardware.workers, least=4)
+    shard_objects = min(8192, 128 * scale) if with_captions and not spec.shard_images else 0
+    classes = min(8192, 512 * scale) // (8 if spec.mean_prompt else 1)
+    return {
+        "objects": objects,
+        "shard_images": spec.shard_images
+        or even_unit_size(len(plan.files), 1000, hardware.workers, least=100),
+        "shard_objects": shard_objects,
+        "classes": even_unit_size(len(plan.classes), classes, hardware.workers, least=32),
+    }

@@ -1,0 +1,125 @@
+"""ovd-pipeline. Commands import what they need when they run, so that --help is instant."""
+
+import re
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from ovd_manifests.cli import Overrides, new_app, run
+from ovd_manifests.errors import UserError
+
+PART_DONE = 3  # the exit status of a part that finished before the others
+
+app = new_app("Turn box datasets into training shards for open-vocabulary detection.")
+
+Dataset = Annotated[
+    str, Argument(help="A bundled name, a manifest, an annotation file or an export's folder.")
+]
+Data = Annotated[str, Option(metavar="DIR", help="The folder or URL that holds coco/, lvis/, vg/, ...")]
+Out = Annotated[
+    str | None, Option(metavar="DIR", help="Where to write: a folder or URL. [default: out/NAME]")
+]
+Images = Annotated[list[str] | None, Option(metavar="DIR", help="Where the images are; repeatable.")]
+Split = Annotated[str | None, Option(metavar="NAME", help="Which of an export's splits. [default: train]")]
+Limit = Annotated[int | None, Option(metavar="IMAGES", min=1, help="Read only the first so many images.")]
+Workers = Annotated[int | None, Option(metavar="N", min=1, help="At most this many workers.")]
+Address = Annotated[str | None, Option(metavar="HOST:PORT", help="Use this Ray cluster, or 'auto'.")]
+Part = Annotated[str, Option(metavar="I/N", help="Do one share of the work, for job arrays; from 1.")]
+CaptionsFrom = Annotated[str | None, Option(metavar="OUT", help="Reuse another output's captions.")]
+
+
+@app.command("captions", help="Write shards with pseudo captions for every object.")
+@app.command("shards", help="Write shards without captions: baselines and validation sets.")
+def make_shards(
+    context: typer.Context,
+    dataset: Dataset = "demo",
+    data: Data = "data",
+    out: Out = None,
+    images: Images = None,
+    split: Split = None,
+    limit: Limit = None,
+    overrides: Overrides = None,
+    captions_from: CaptionsFrom = None,
+    workers: Workers = None,
+    address: Address = None,
+    part: Part = "1/1",
+) -> None:
+    from ovd_manifests.store import Store
+    from ovd_pipeline.job import run_job
+    from ovd_pipeline.runner import Runner
+    from ovd_pipeline.summary import summarise
+
+    share = _parse_part(part)
+    spec, name = _load(dataset, data, overrides, images=images, split=split, limit=limit)
+    store, source = Store(out or f"out/{name}"), Store(captions_from) if captions_from else None
+    with Runner(address, workers, spec.threads) as runner:
+        manifest = run_job(spec, store, runner, context.info_name == "captions", source, share)
+    if manifest is None:
+        print(f"part {part} is done; the last part, or a rerun without --part, completes {store.show()}")
+        raise typer.Exit(PART_DONE)
+    print(summarise(store, manifest))
+
+
+@app.command()
+def inspect(
+    dataset: Dataset = "demo",
+    data: Data = "data",
+    out: Out = None,
+    images: Images = None,
+    split: Split = None,
+    limit: Limit = None,
+    overrides: Overrides = None,
+) -> None:
+    """Count a dataset, say what would be skipped, and draw a few images."""
+    from ovd_manifests.store import Store
+    from ovd_pipeline.inspection import inspect_dataset
+
+    spec, name = _load(dataset, data, overrides, images=images, split=split, limit=limit)
+    print(inspect_dataset(spec, Store(out or f"out/{name}-inspect")))
+
+
+@app.command()
+def verify(out: Annotated[str, Argument(help="A finished output.")]) -> None:
+    """Check an output's files against its manifest."""
+    from ovd_manifests.store import Store
+    from ovd_pipeline.verify import verify_output
+
+    print(verify_output(Store(out)))
+
+
+@app.command()
+def fetch(dataset: Dataset = "demo", overrides: Overrides = None) -> None:
+    """Cache a job's models, for nodes with no internet."""
+    from ovd_pipeline.claims import fetch_model
+    from ovd_pipeline.datasets.spec import load_spec
+
+    spec = load_spec(dataset, overrides=overrides or ())
+    for role in ("captioner", "text_encoder"):
+        model = fetch_model(role, getattr(spec, role))
+        print(f"{role}: {model.name} at {model.revision[:12]} is here")
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def node(context: typer.Context) -> None:
+    """Run a cluster's node. Takes the options of `ray start`: --head, or --address HOST:PORT."""
+    from ovd_pipeline.runner import run_node
+
+    raise typer.Exit(run_node(context.args))
+
+
+def _load(dataset: str, data: str, overrides: list[str] | None, **options: Any) -> Any:
+    from ovd_pipeline.datasets.spec import load_dataset
+
+    return load_dataset(dataset, data, overrides or (), options)
+
+
+def _parse_part(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UserError(f"--part takes I/N with I from 1 to N, not '{text}'")
+    return int(match[1]), int(match[2])
+
+
+def main() -> None:
+    run(app)

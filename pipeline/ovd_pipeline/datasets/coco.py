@@ -1,0 +1,149 @@
+"""COCO-style JSON: COCO and LVIS themselves, and what Roboflow, CVAT and Label Studio export."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from ovd_manifests.classes import ClassRecord
+from ovd_manifests.errors import UserError
+from ovd_manifests.records import Box, ImageRecord, ObjectRecord
+from ovd_manifests.skipped import Skip
+from ovd_pipeline.datasets.source import NO_BOX, Id, Source, id_text, read_json
+
+_NULL = msgspec.Raw(b"null")
+_MASK = msgspec.json.Decoder(list[list[float] | float] | dict[str, Any] | None, strict=False)
+
+
+class Category(msgspec.Struct):
+    id: Id
+    name: str | int | None = None
+    supercategory: Any = None
+    frequency: Literal["r", "c", "f"] | None = None
+    synonyms: list[str] = []
+
+
+class CocoImage(msgspec.Struct, gc=False):
+    id: Id
+    file_name: str | None = None
+    coco_url: str | None = None
+    width: float | None = None
+    height: float | None = None
+    neg_category_ids: list[Id] = []
+    not_exhaustive_category_ids: list[Id] = []
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: Id
+    category_id: Id | None
+    id: Id | None = None
+    bbox: list[float | None] | None = None
+    area: float | None = None
+    iscrowd: int | bool | None = 0
+    segmentation: msgspec.Raw = _NULL  # parsed an image at a time: LVIS's would fill many gigabytes
+    attributes: Any = None
+
+
+class _File(msgspec.Struct):
+    images: list[CocoImage]
+    annotations: list[_Annotation]
+    categories: list[Category]
+
+
+def read_coco(path: str) -> Source:
+    file = read_json(path, _File)
+    categories = _without_phantom_parent(file)
+    rows = {id_text(category.id): row for row, category in enumerate(categories)}
+    if len(rows) < len(categories):
+        raise UserError(f"{path} gives two categories the same id")
+    labels = ["" if category.name is None else str(category.name) for category in categories]
+    classes = [
+        ClassRecord(id_text(c.id), label, label, novel=c.frequency == "r", frequency=c.frequency)
+        for c, label in zip(categories, labels, strict=True)
+    ]
+    by_image: dict[str, list[_Annotation]] = {id_text(image.id): [] for image in file.images}
+    orphans = []
+    for number, annotation in enumerate(file.annotations, 1):
+        annotation.id = number if annotation.id is None else annotation.id
+        image_id = id_text(annotation.image_id)
+        if image_id not in by_image:
+            orphans.append(Skip(image_id, id_text(annotation.id), "unknown image"))
+        elif annotation.category_id is None or id_text(annotation.category_id) not in rows:
+            orphans.append(Skip(image_id, id_text(annotation.id), "unknown class"))
+        else:
+            by_image[image_id].append(annotation)
+
+    def known(ids: list[Id]) -> list[int]:
+        return [rows[text] for text in map(id_text, ids) if text in rows]
+
+    def as_object(annotation: _Annotation) -> ObjectRecord:
+        assert annotation.id is not None and annotation.category_id is not None
+        row, mask = rows[id_text(annotation.category_id)], _mask(annotation, path)
+        box, crowd = _box(annotation, mask), bool(annotation.iscrowd)
+        return ObjectRecord(
+            id_text(annotation.id), [labels[row]], [row], box, annotation.area, crowd, False, mask
+        )
+
+    def images() -> Iterator[ImageRecord]:
+        for image in file.images:
+            yield ImageRecord(
+                id=id_text(image.id),
+                file_name=image.file_name or "/".join((image.coco_url or "").split("/")[-2:]),
+                width=round(image.width or 0),
+                height=round(image.height or 0),
+                objects=[as_object(annotation) for annotation in by_image[id_text(image.id)]],
+                coco_id=coco_id(image),
+                negative_classes=known(image.neg_category_ids),
+                not_exhaustive_classes=known(image.not_exhaustive_category_ids),
+            )
+
+    return Source(images(), classes, tuple(orphans))
+
+
+def coco_id(image: CocoImage) -> str | None:
+    """The image's id in COCO, if it is one of COCO's."""
+    match = re.search(r"(?:cocodataset|mscoco)\.org/.*?(\d+)(?:\.jpg)?$", image.coco_url or "")
+    return str(int(match[1])) if match else None
+
+
+def _without_phantom_parent(file: _File) -> list[Category]:
+    """Roboflow adds the project's name as an unannotated category, the parent of the real ones."""
+    used = {id_text(a.category_id) for a in file.annotations if a.category_id is not None}
+    parents = {str(category.supercategory) for category in file.categories}
+    return [
+        category
+        for category in file.categories
+        if id_text(category.id) in used or category.supercategory != "none" or category.name not in parents
+    ]
+
+
+def _mask(annotation: _Annotation, path: str) -> Any:
+    try:
+        mask = _MASK.decode(annotation.segmentation)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f"{path}: the segmentation of annotation {annotation.id} is invalid: {error}"
+        ) from None
+    if not isinstance(mask, list):
+        return mask or None
+    polygons = [part for part in mask if isinstance(part, list)] or [mask]  # some tools leave out the nesting
+    return [polygon for polygon in polygons if len(polygon) >= 6] or None
+
+
+def _box(annotation: _Annotation, mask: Any) -> Box:
+    if not annotation.bbox and isinstance(mask, list):
+        xs, ys = ([value for polygon in mask for value in polygon[start::2]] for start in (0, 1))
+        return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+    numbers = [value for value in annotation.bbox or () if value is not None]
+    if len(numbers) != 4:
+        return NO_BOX
+    x, y, width, height = numbers
+    degrees = annotation.attributes.get("rotation") if isinstance(annotation.attributes, dict) else None
+    if not degrees or not isinstance(degrees, int | float) or min(width, height) <= 0:
+        return x, y, width, height
+    # CVAT stores a tilted box upright, with its angle apart: take the box that encloses it.
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    across, down = round(width * cos + height * sin, 4), round(width * sin + height * cos, 4)
+    return x + (width - across) / 2, y + (height - down) / 2, across, down

@@ -1,0 +1,110 @@
+"""Finding the file that an annotation names, without ever leaving the dataset's folders."""
+
+import posixpath
+import unicodedata
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from ovd_manifests.store import Entry, Store
+
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+MISSING = "missing image"
+
+
+class ImageFile(NamedTuple):
+    folder: int  # which of the image folders
+    name: str  # below it
+    size: int
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_ENDINGS)
+
+
+def walk(store: Store, folder: str = "") -> Iterator[tuple[str, Entry]]:
+    """Every visible file below a folder. A link to a folder is followed, unless it leads back up."""
+    for entry in store.entries(folder):
+        name = posixpath.join(folder, entry.name)
+        if entry.name.startswith((".", "__MACOSX")):
+            continue
+        if not entry.is_folder:
+            yield name, entry
+        elif not entry.is_link or not _leads_back(Path(store.path(name))):
+            yield from walk(store, name)
+
+
+def _leads_back(link: Path) -> bool:
+    return any(parent.resolve().is_relative_to(link.resolve()) for parent in link.parents)
+
+
+class ImageFinder:
+    """Tries a name as written below each folder, then the one file anywhere below them that ends like it."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self.stores = [Store(folder) for folder in folders]
+        self._real_roots = [Path(store.root).resolve() for store in self.stores if store.is_local]
+        self._listings: dict[tuple[int, str], dict[str, Entry]] = {}
+        self._inside: dict[tuple[int, str], bool] = {}
+
+    def find(self, file_name: str) -> ImageFile | str:
+        """The file, or the reason that there is none."""
+        name = posixpath.normpath(file_name.replace("\\", "/"))
+        folder, base = posixpath.split(name)
+        if not name.startswith(("/", "../")) and "\0" not in name:
+            for index in range(len(self.stores)):
+                if entry := self._listing(index, folder).get(base):
+                    return self._checked(index, name, entry)
+        for spelling in (name, unquote(name)):  # Label Studio writes URLs
+            parts = _comparable(spelling).replace("?d=", "/").split("/")
+            if candidates := self._by_stem.get(posixpath.splitext(parts[-1])[0]):
+                scores = [_likeness(parts, _comparable(path).split("/")) for path, *_ in candidates]
+                if scores.count(max(scores)) > 1:
+                    return "ambiguous image name"
+                return self._checked(*candidates[scores.index(max(scores))][1:])
+        return MISSING
+
+    def example(self) -> str | None:
+        """The path of some image that is there."""
+        found = next(iter(self._by_stem.values()), None)
+        return self.stores[found[0][1]].show(found[0][2]) if found else None
+
+    def _listing(self, index: int, folder: str) -> dict[str, Entry]:
+        if (index, folder) not in self._listings:
+            entries = self.stores[index].entries(folder)
+            self._listings[index, folder] = {entry.name: entry for entry in entries if not entry.is_folder}
+        return self._listings[index, folder]
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[tuple[str, int, str, Entry]]]:
+        seen: set[str] = set()
+        by_stem: dict[str, list[tuple[str, int, str, Entry]]] = {}
+        for index, store in enumerate(self.stores):
+            for name, entry in walk(store):
+                if is_image_name(name) and (path := store.path(name)) not in seen:
+                    seen.add(path)
+                    stem = posixpath.splitext(_comparable(entry.name))[0]
+                    by_stem.setdefault(stem, []).append((path, index, name, entry))
+        return by_stem
+
+    def _checked(self, index: int, name: str, entry: Entry) -> ImageFile | str:
+        place = index, name if entry.is_link else posixpath.dirname(name)
+        if self.stores[index].is_local and place not in self._inside:
+            real = Path(self.stores[index].path(place[1])).resolve()
+            self._inside[place] = any(real.is_relative_to(root) for root in self._real_roots)
+        if not self._inside.get(place, True):
+            return "image linked from outside the dataset"
+        return ImageFile(index, name, entry.size) if entry.size else "empty image"
+
+
+def _comparable(name: str) -> str:
+    """Windows ignores case, and macOS stores accents apart."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _likeness(wanted: list[str], found: list[str]) -> int:
+    """How many parts two paths share at their ends."""
+    pairs = zip(reversed(wanted), reversed(found), strict=False)
+    return next((count for count, (one, other) in enumerate(pairs) if one != other), len(wanted))

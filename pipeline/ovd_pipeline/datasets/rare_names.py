@@ -1,0 +1,100 @@
+"""Recognising names that would leak a held-out class into training. In doubt, a name is a leak."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+import msgspec
+
+from ovd_manifests.errors import UserError
+from ovd_pipeline.datasets.coco import Category, CocoImage
+from ovd_pipeline.datasets.source import id_text, read_json
+
+# What follows one of these is not the head of the name before it: "chime on the porch" is a chime.
+_PHRASE_BREAK = re.compile(
+    r"[(),/;&]|\b(?:of|on|in|at|to|for|with|from|by|near|under|over|above|below|behind|beside|next|against"
+    r"|around|inside|along|and|or|is|are|has|have|that|\w{3,}ing (?=an? |the |on |in |from ))\b"
+)
+MIN_FUSED_HEAD = 5  # "windchime" ends in a chime, but "wheel" in no eel
+
+
+class LvisValidation(NamedTuple):
+    image_ids: set[str]  # which are COCO's
+    rare_names: list[str]
+    base_names: list[str]
+
+
+class _File(msgspec.Struct):
+    images: list[CocoImage]
+    categories: list[Category]
+
+
+def read_lvis_validation(path: str) -> LvisValidation:
+    file = read_json(path, _File)
+    names: dict[bool, list[str]] = {True: [], False: []}
+    for category in file.categories:
+        names[category.frequency == "r"] += [str(category.name), *category.synonyms]
+    if not file.images or not names[True]:
+        raise UserError(f"{path} is not LVIS's validation file: it lists no images, or no rare categories")
+    return LvisValidation({id_text(image.id) for image in file.images}, names[True], names[False])
+
+
+class NameFilter:
+    def __init__(self, held_out: Iterable[str], allowed: Iterable[str], exempt: Iterable[str] = ()) -> None:
+        """`allowed` names pass although their head is held out; `exempt` ones pass whatever they are."""
+        self.held_out, self.allowed, self.exempt = map(_spellings, (held_out, allowed, exempt))
+
+    def matches(self, name: str) -> bool:
+        text = _plain(name)
+        whole = "".join(_words(text))
+        if whole in self.exempt:
+            return False
+        if whole in self.held_out or whole in self.allowed:
+            return whole in self.held_out
+        return any(self._has_held_out_head(_words(part)) for part in (text, *_PHRASE_BREAK.split(text)))
+
+    def _has_held_out_head(self, words: list[str]) -> bool:
+        while words and words[-1].isdigit():  # "chime 2"
+            words.pop()
+        whole = "".join(words)
+        if not whole or whole in self.held_out or whole in self.allowed:
+            return whole in self.held_out
+        heads = ["".join(words[start:]) for start in range(1, len(words))]
+        if words[-1] not in self.allowed and words[-1] not in self.exempt:
+            stem = len(words[-1].removesuffix("s"))
+            heads += [words[-1][start:] for start in range(3, stem - MIN_FUSED_HEAD + 1)]
+        return any(head in self.held_out for head in heads)
+
+
+def _plain(name: str) -> str:
+    letters = unicodedata.normalize("NFKD", name.casefold().replace("_", " "))
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", re.sub(r"['\u2019]", "", text))
+
+
+def _spellings(names: Iterable[str]) -> set[str]:
+    """Each name without spaces or punctuation: with and without its qualifier, singular and plural."""
+    spellings: set[str] = set()
+    for name in map(_plain, names):
+        for words in filter(None, (_words(name), _words(re.sub(r"\(.*?\)", " ", name)))):
+            spellings.update("".join(words[:-1]) + form for form in _number_forms(words[-1]))
+    return spellings
+
+
+@cache
+def _number_forms(noun: str) -> set[str]:
+    import inflect  # slow to import, and needed only here
+
+    modern, classical = inflect.engine(), inflect.engine()
+    classical.classical(all=True)
+    forms = {noun, noun + "s", modern.plural_noun(noun), classical.plural_noun(noun)}
+    if noun.endswith(("o", "s", "x", "sh", "ch")):
+        forms.add(noun + "es")
+    if noun.endswith("s") and not noun.endswith(("ss", "us")):
+        forms.add(modern.singular_noun(noun) or noun)
+    return forms

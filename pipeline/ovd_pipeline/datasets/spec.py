@@ -1,0 +1,129 @@
+"""From the DATASET argument and the options to one typed description of the job."""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from ovd_manifests.errors import UserError
+from ovd_manifests.settings import bundled_names, find_yaml, read_yaml, resolve
+from ovd_manifests.store import Store
+from ovd_pipeline.datasets.exports import detect_export, is_yolo_config
+from ovd_pipeline.settings import Positive, RunSettings
+
+PATH_KEYS = ("annotations", "images", "lvis_val", "exclude_names_file")
+
+
+class Spec(RunSettings, frozen=True, kw_only=True):
+    """A dataset manifest: where the data is, what to leave out, and any setting of the run."""
+
+    annotations: str  # a file, or an export's folder
+    format: Literal["coco", "visual_genome", "voc", "yolo"] | None = None  # None: told from the files
+    images: list[str] = []  # folders
+    split: str | None = None  # None: the export's training split, or all of it if it has no splits
+    limit: Positive | None = None
+    names: dict[str, str] = {}  # from the source's labels to phrases
+    exif: Literal["auto", "apply", "ignore"] = "auto"
+    downloads: list[str] = []  # shown when the data is missing
+
+    benchmark: Literal["coco", "ov_coco", "lvis", "voc"] | None = None
+    base_classes: list[str] = []  # when given, classes that are neither base nor novel are left out
+    novel_classes: list[str] = []  # LVIS's rare classes are novel without being listed
+    remove_novel: bool = False
+    remove_empty_images: bool = False
+    merge_iou: Annotated[float, Meta(gt=0, le=1)] | None = None  # boxes this alike become one object
+    lvis_val: str | None = None  # remove this file's images, and objects named like its rare classes
+    exclude_names: list[str] = []
+    exclude_names_file: str | None = None  # one name a line
+    keep_names: list[str] = []  # exempt from both kinds of removal by name
+
+
+class Dataset(NamedTuple):
+    spec: Spec
+    name: str  # fit for a folder, and different for different files
+
+
+def load_spec(
+    argument: str, data: str = "data", overrides: Sequence[str] = (), options: dict[str, Any] | None = None
+) -> Spec:
+    """`argument` is a bundled name, a manifest, an annotation file or an export's folder."""
+    bundled = bundled_names("datasets")
+    if argument not in bundled and not Store(argument).exists():
+        raise UserError(
+            f"dataset '{argument}' is neither a path that exists nor one of: {', '.join(bundled)}"
+        )
+    if argument in bundled or (argument.lower().endswith((".yaml", ".yml")) and not is_yolo_config(argument)):
+        values = read_yaml(find_yaml(argument, "datasets"), "datasets", partial(_adjust, data=data))
+    else:
+        values = {"annotations": argument}
+    given = {key: value for key, value in (options or {}).items() if value}
+    given["images"] = [*given.get("images", []), *values.get("images", [])]
+    return resolve(Spec, values | given, overrides, argument)
+
+
+def load_dataset(
+    argument: str, data: str = "data", overrides: Sequence[str] = (), options: dict[str, Any] | None = None
+) -> Dataset:
+    """As `load_spec`, with the files checked and the format, annotation file and image folders settled."""
+    spec = load_spec(argument, data, overrides, options)
+    _require_files(spec)
+    name = argument if argument in bundled_names("datasets") else _path_name(argument)
+    name += f"-{spec.split}" if (options or {}).get("split") else ""
+    name += f"-limit{spec.limit}" if spec.limit else ""
+    found = detect_export(spec.annotations, spec.format, spec.split)
+    folders = list(dict.fromkeys(Store(folder).location for folder in (*spec.images, *found.images)))
+    spec = msgspec.structs.replace(spec, annotations=found.annotations, format=found.format, images=folders)
+    return Dataset(spec, re.sub(r"[^\w-]+", "_", name))
+
+
+def _adjust(values: dict[str, Any], path: Path, data: str) -> dict[str, Any]:
+    """Paths in a manifest start at its own folder, or at {data}."""
+    skimage = find_spec("skimage")
+    assert skimage and skimage.origin
+    places = {"{data}": data.rstrip("/"), "{scikit-image}": str(Path(skimage.origin).parent / "data")}
+
+    def locate(text: Any) -> Any:
+        if not isinstance(text, str) or "://" in text:
+            return text
+        start, slash, rest = text.partition("/")
+        return places[start] + slash + rest if start in places else str(path.parent / Path(text).expanduser())
+
+    adjusted = values | {key: locate(values[key]) for key in PATH_KEYS if key in values}
+    if "images" in values:
+        folders = values["images"] if isinstance(values["images"], list) else [values["images"]]
+        adjusted["images"] = [locate(folder) for folder in folders]
+    if isinstance(values.get("names"), dict):
+        adjusted["names"] = {str(label): phrase for label, phrase in values["names"].items()}
+    return adjusted
+
+
+def _require_files(spec: Spec) -> None:
+    needed = [spec.annotations, spec.lvis_val, spec.exclude_names_file]
+    if spec.format == "visual_genome":
+        needed.insert(1, posixpath.join(posixpath.dirname(spec.annotations), "image_data.json"))
+    found = {path: Store(path).exists() for path in needed if path}
+    if all(found.values()):
+        return
+    lines = ["the dataset is incomplete. Expected layout (--data or DATA= moves the data folder):"]
+    lines += [f"  {path}" + ("" if exists else "   (missing)") for path, exists in found.items()]
+    lines += [f"  {folder}/   (images)" for folder in spec.images]
+    if spec.lvis_val and not found[spec.lvis_val]:
+        lines.append("LVIS's validation file says which images and names would leak into its benchmark.")
+    if spec.downloads:
+        lines += ["Official downloads:", *(f"  {address}" for address in spec.downloads)]
+    raise UserError("\n".join(lines))
+
+
+def _path_name(argument: str) -> str:
+    store = Store(argument)
+    path = Path(store.root).resolve() if store.is_local else Path(store.root)
+    return (
+        f"{path.parent.name}-{path.stem.strip('_')}"[-60:] + f"-{hashlib.sha256(bytes(path)).hexdigest()[:6]}"
+    )

@@ -1,0 +1,175 @@
+"""The plan: every kept image with its objects and its file, in a fixed order that units of work index."""
+
+import hashlib
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ovd_manifests.classes import ClassRecord
+from ovd_manifests.errors import UserError
+from ovd_manifests.records import ImageRecord
+from ovd_manifests.skipped import Skip, skip_image
+from ovd_manifests.store import Store
+from ovd_pipeline.datasets.coco import read_coco
+from ovd_pipeline.datasets.image_files import ImageFile, ImageFinder
+from ovd_pipeline.datasets.selection import Selector
+from ovd_pipeline.datasets.source import Source
+from ovd_pipeline.datasets.spec import Spec
+from ovd_pipeline.datasets.visual_genome import read_visual_genome
+from ovd_pipeline.datasets.voc import read_voc
+from ovd_pipeline.datasets.yolo import read_yolo
+
+ROW_GROUP = 256  # images; a worker reads only the groups that its unit touches
+MAX_SHARD_IMAGE_BYTES = 256 << 20
+_SCHEMA = pa.schema({"record": pa.binary(), "folder": pa.int32(), "name": pa.string(), "size": pa.int64()})
+_RECORD = msgspec.json.Decoder(ImageRecord)
+
+
+class PlannedImage(NamedTuple):
+    number: int
+    record: ImageRecord
+    file: ImageFile
+
+
+@dataclass
+class Plan:
+    classes: list[ClassRecord]
+    skips: list[Skip]
+    input_images: int = 0
+    input_objects: int = 0
+    records: list[bytes] = field(default_factory=list)  # as JSON, a fraction of the size of objects
+    files: list[ImageFile] = field(default_factory=list)
+    first_objects: list[int] = field(default_factory=lambda: [0])  # of each image, and then the total
+
+    @property
+    def objects(self) -> int:
+        return self.first_objects[-1]
+
+    def image(self, number: int) -> PlannedImage:
+        return PlannedImage(number, _RECORD.decode(self.records[number]), self.files[number])
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of what was read rather than of the files, so that moving or reformatting them changes nothing."""
+        annotations = hashlib.sha256(msgspec.json.encode([self.classes, self.skips]))
+        for record in self.records:
+            annotations.update(record)
+        sizes = hashlib.sha256(msgspec.json.encode([file.size for file in self.files]))
+        return {"annotations": annotations.hexdigest(), "images": sizes.hexdigest()}
+
+    def locations(self) -> str:
+        """A short digest of where the image files were found."""
+        return hashlib.sha256(repr(self.files).encode()).hexdigest()[:16]
+
+    def shard_starts(self, max_images: int, max_objects: int) -> list[int]:
+        """The first image of each shard, and then the number of images. A limit of 0 is none."""
+        starts, size = [0], 0
+        for number, file in enumerate(self.files):
+            objects = self.first_objects[number + 1] - self.first_objects[starts[-1]]
+            is_full = number - starts[-1] >= max_images or 0 < max_objects < objects
+            if number and (is_full or size + file.size > MAX_SHARD_IMAGE_BYTES):
+                starts.append(number)
+                size = 0
+            size += file.size
+        return [*starts, len(self.files)]
+
+
+def read_source(spec: Spec) -> Source:
+    if spec.format == "visual_genome":
+        return read_visual_genome(spec.annotations, needs_coco_ids=bool(spec.lvis_val))
+    if spec.format == "voc":
+        return read_voc(spec.annotations, spec.split)
+    return read_yolo(spec.annotations, spec.split) if spec.format == "yolo" else read_coco(spec.annotations)
+
+
+def make_plan(spec: Spec, with_captions: bool) -> Plan:
+    """Read and select, and find each image's file. No image is opened."""
+    source, finder = read_source(spec), ImageFinder(spec.images)
+    selector = Selector(spec, source.classes, keep_crowds=not with_captions)
+    plan, ids, absent = Plan(selector.classes, selector.skips), set(), []
+    for image in islice(source.images, spec.limit):
+        if image.id in ids:
+            raise UserError(f"{spec.annotations} has two images with the id {image.id}")
+        ids.add(image.id)
+        plan.input_images += 1
+        plan.input_objects += len(image.objects)
+        if not selector.select(image):
+            continue
+        file = finder.find(image.file_name)
+        if isinstance(file, str):
+            plan.skips += skip_image(image, file)
+            absent += [] if file == "empty image" else [(image.file_name, file)]
+            continue
+        selector.number_classes(image)
+        plan.records.append(msgspec.json.encode(image))
+        plan.files.append(file)
+        plan.first_objects.append(plan.objects + len(image.objects))
+    orphans = [skip for skip in source.orphans if not spec.limit or skip.image_id in ids]
+    plan.skips += orphans
+    plan.input_objects += len(orphans)
+    _check_enough_images(spec, plan, absent, finder)
+    return plan
+
+
+def _check_enough_images(spec: Spec, plan: Plan, absent: list[tuple[str, str]], finder: ImageFinder) -> None:
+    wanted = len(absent) + len(plan.files)
+    # In a handful of images, one or two missing files are no sign of a wrong folder.
+    if len(absent) > spec.max_missing * wanted and (len(absent) >= 5 or 2 * len(absent) > wanted):
+        example, folders = finder.example(), [store.url for store in finder.stores if store.exists()]
+        raise UserError(
+            "\n".join(
+                [
+                    f"{len(absent):,} of {wanted:,} images were not found.",
+                    f"  the annotations name, for example: {absent[0][0]} ({absent[0][1]})",
+                    f"  a file that is there: {example}" if example else "  there are no image files",
+                    f"  searched: {', '.join(dict.fromkeys(folders or spec.images))}",
+                    "Give their folder with --images DIR, or go on without them with --set max_missing=1.",
+                    *(["Official downloads:"] if spec.downloads else []),
+                    *(f"  {address}" for address in spec.downloads),
+                ]
+            )
+        )
+    if not plan.files:
+        reasons = Counter(skip.reason for skip in plan.skips if skip.object_id is None)
+        raise UserError(
+            f"{spec.annotations} gives no usable image" + "".join(f"; {r}: {n}" for r, n in reasons.items())
+        )
+
+
+def write_images(plan: Plan, store: Store, name: str) -> None:
+    with (
+        store.create(name) as file,
+        pq.ParquetWriter(file, _SCHEMA, compression="zstd", write_statistics=False) as writer,
+    ):
+        for start in range(0, len(plan.files), ROW_GROUP):
+            rows = slice(start, start + ROW_GROUP)
+            writer.write_table(pa.table([plan.records[rows], *zip(*plan.files[rows], strict=True)], _SCHEMA))
+
+
+@dataclass
+class StoredImages:
+    """A worker's view of the plan."""
+
+    store: Store
+    name: str
+    first_objects: np.ndarray
+
+    def read(self, start: int, stop: int) -> Iterator[PlannedImage]:
+        with self.store.open(self.name) as file:
+            table = pq.ParquetFile(file)
+            for group in range(start // ROW_GROUP, (stop - 1) // ROW_GROUP + 1):
+                first = max(start, group * ROW_GROUP)
+                rows = table.read_row_group(group).slice(first % ROW_GROUP, stop - first).to_pylist()
+                for number, row in enumerate(rows, first):
+                    yield PlannedImage(number, _RECORD.decode(row.pop("record")), ImageFile(**row))
+
+    def holding(self, start: int, stop: int) -> tuple[int, int]:
+        """The range of images that a range of objects lies in."""
+        return bisect_right(self.first_objects, start) - 1, bisect_right(self.first_objects, stop - 1)

@@ -1,0 +1,35 @@
+"""The tasks of a run, in order. Each stage's module is imported only in the workers that build it."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from ovd_manifests.classes import ClassRecord
+from ovd_pipeline.ledger import Ledger
+from ovd_pipeline.stages.context import Context
+from ovd_pipeline.task import Stage, Task, unit_sizes
+
+
+def build_stage(module: str, name: str, *arguments: Any) -> Stage:
+    return getattr(import_module(f"ovd_pipeline.stages.{module}"), name)(*arguments)
+
+
+def caption_task(context: Context) -> Task:
+    sizes = unit_sizes(int(context.images.first_objects[-1]), context.unit_objects)
+    build = partial(build_stage, "captions", "CaptionStage", context)
+    return Task("captions", "objects", sizes, build, context.ledger, partial(context.probe, "captions"))
+
+
+def shard_task(context: Context) -> Task:
+    build = partial(build_stage, "shards", "ShardStage", context)
+    sizes = np.diff(context.shard_starts).tolist()
+    return Task("shards", "images", sizes, build, context.ledger, partial(context.probe, "shards"))
+
+
+def prompt_task(ledger: Ledger, classes: list[ClassRecord], mean_prompt: bool) -> Task:
+    build = partial(build_stage, "prompts", "PromptStage", ledger, [c.name for c in classes], mean_prompt)
+    return Task(
+        "prompts", "classes", unit_sizes(len(classes), ledger.claim.units["classes"]) or [0], build, ledger
+    )

@@ -1,0 +1,49 @@
+"""The few lines that a run or an inspection ends with."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from tqdm import tqdm
+
+from ovd_manifests.manifest import Manifest
+from ovd_manifests.skipped import read_skipped
+from ovd_manifests.store import Store
+
+_NOTES = {
+    "boxes_clipped": "boxes clipped to their image",
+    "size_mismatches": "images whose size is not the declared one",
+    "images_rotated": "images turned by their EXIF orientation",
+    "texts_truncated": "texts cut at the encoder's context length",
+}
+
+
+def skip_lines(skips: Iterable[tuple[bool, str]]) -> list[str]:
+    """From whether each skip is an image's own, and its reason."""
+    counts, lines = Counter(skips), []
+    for is_image, noun in ((True, "images"), (False, "objects")):
+        reasons = {reason: count for (kind, reason), count in counts.most_common() if kind == is_image}
+        if reasons:
+            listed = ", ".join(f"{reason} {count:,}" for reason, count in reasons.items())
+            lines.append(f"skipped {noun}: {sum(reasons.values()):,} ({listed})")
+    return lines
+
+
+def note_lines(counts: Mapping[str, int]) -> list[str]:
+    return [f"{text}: {counts[key]:,}" for key, text in _NOTES.items() if counts.get(key)]
+
+
+def summarise(out: Store, manifest: Manifest) -> str:
+    counts, skipped = Counter(manifest.counts), read_skipped(out)
+    size = tqdm.format_sizeof(sum(info.size for info in manifest.files.values()), "B")
+    lines = [f"images: {counts['images']:,}, objects: {counts['objects']:,}, classes: {counts['classes']:,}"]
+    if wanted := manifest.settings.get("captions_per_object"):
+        short = counts["objects_short_of_captions"]
+        lines.append(f"captions: {counts['captions']:,}; objects with fewer than {wanted}: {short:,}")
+    lines += skip_lines(
+        zip(skipped["object_id"].is_null().to_pylist(), skipped["reason"].to_pylist(), strict=True)
+    )
+    lines += note_lines(counts)
+    lines.append(
+        "worker seconds: " + ", ".join(f"{name} {value:,.1f}" for name, value in manifest.seconds.items())
+    )
+    return "\n  ".join([f"{out.show()} is complete (shards: {len(manifest.shards):,}, {size})", *lines])
