@@ -1,0 +1,17 @@
+"""The trainer: a shard loader, detectors, the training loop, evaluation and free-text detection."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ovd_trainer.detector import Detection, Detector
+
+__all__ = ["Detection", "Detector"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import torch only when it is needed, so that `--help` answers at once."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ovd_trainer import detector
+
+    return getattr(detector, name)

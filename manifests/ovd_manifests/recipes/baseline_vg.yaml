@@ -1,0 +1,2 @@
+# Negatives are as for PCL. Shards: vg_dedup, or vg_all for the paper's "VG, all" row.
+extends: _baseline

@@ -1,0 +1,2 @@
+extends: pcl_lvis_base
+model: {backbone: {name: swin-l}}

@@ -1,0 +1,2 @@
+extends: pcl_vg
+labels: {captions: 8, prompts: 2}

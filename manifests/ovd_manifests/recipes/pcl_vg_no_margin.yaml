@@ -1,0 +1,3 @@
+# The difference is in the captions, whose crops are the bare boxes.
+extends: pcl_vg
+labels: {made_with: {margin: 0}}

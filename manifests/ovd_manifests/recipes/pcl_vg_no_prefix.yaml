@@ -1,0 +1,3 @@
+# The difference is in the captions, which need not begin with the name.
+extends: pcl_vg
+labels: {made_with: {prefix: none}}

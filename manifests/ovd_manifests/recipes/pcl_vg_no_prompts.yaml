@@ -1,0 +1,2 @@
+extends: pcl_vg
+labels: {prompts: 0}

@@ -1,0 +1,2 @@
+extends: pcl_vg
+model: {backbone: {name: swin-b}}

@@ -1,0 +1,130 @@
+"""checkpoints/step-N.safetensors: one file with a run's tensors, and its settings as JSON in the header."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msgspec
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ovd_corpus.clip_files import same_encoder
+from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import FORMAT_VERSION, ModelRef, check_version
+from ovd_manifests.settings import resolve
+from ovd_manifests.store import Store
+from ovd_trainer.data.loader import Position
+from ovd_trainer.history import History
+from ovd_trainer.models import build_model
+from ovd_trainer.models.base import DetectionModel
+from ovd_trainer.recipe import Recipe
+
+FOLDER = "checkpoints"
+HEADER_KEY = "ovdkit"
+Groups = dict[str, dict[str, Tensor]]  # tensors are stored as "group/name"
+
+
+class Header(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    recipe: dict[str, Any]
+    text_encoder: ModelRef
+    text_width: int
+    step: int  # optimiser steps taken
+    shards: str  # where they were, for messages
+    shards_fingerprint: int
+    init: str | None  # the checkpoint that the run was started from
+    position: Position
+    class_names: list[str]  # all that had boxes, in this run or the ones it was started from
+
+
+def saved_names(run: Store) -> list[str]:
+    """A run's checkpoints, oldest first."""
+    return [name for name in run.sizes(FOLDER) if re.fullmatch(rf"{FOLDER}/step-\d+\.safetensors", name)]
+
+
+def write_checkpoint(run: Store, header: Header, groups: Groups, keep: int) -> None:
+    """Older checkpoints go only once this one is whole."""
+    tensors = {
+        f"{group}/{name}": tensor.detach().cpu().contiguous()
+        for group, members in groups.items()
+        for name, tensor in members.items()
+    }
+    with run.create(f"{FOLDER}/step-{header.step:08d}.safetensors") as file:
+        file.write(safetensors.torch.save(tensors, {HEADER_KEY: msgspec.json.encode(header).decode()}))
+    for name in saved_names(run)[:-keep]:
+        run.remove(name)
+
+
+class Checkpoint:
+    """A checkpoint file, or the latest in a run's folder."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        self._store, self._name = _locate(os.fspath(url))
+        self.url = self._store.show(self._name)
+        self._download: TemporaryDirectory[str] | None = None
+        self._path = self._store.path(self._name)
+        if not self._store.is_local:
+            self._download = TemporaryDirectory()
+            self._path = str(Path(self._download.name, "checkpoint"))
+            self._store.fs.get_file(self._store.path(self._name), self._path)
+        with self._open() as file:
+            text = (file.metadata() or {}).get(HEADER_KEY, "{}")
+        try:
+            values = msgspec.json.decode(text, type=dict)
+            check_version(msgspec.convert(values.get("format_version", 0), int), self.url)
+            self.header = msgspec.convert(values, Header)
+        except msgspec.DecodeError as error:
+            raise UserError(f"{self.url} is not an ovdkit checkpoint: {error}") from None
+
+    def recipe(self, overrides: list[str] | None = None) -> Recipe:
+        return resolve(Recipe, self.header.recipe, overrides, self.url)
+
+    def tensors(self, group: str) -> dict[str, Tensor]:
+        with self._open() as file:
+            keys = filter(lambda key: key.startswith(f"{group}/"), file.keys())
+            return {key.removeprefix(f"{group}/"): file.get_tensor(key) for key in keys}
+
+    def history(self) -> History:
+        return History(set(self.tensors("history")["images"].tolist()), set(self.header.class_names))
+
+    def model(self, recipe: Recipe) -> DetectionModel:
+        """The recipe's model with these weights, which must fit it exactly."""
+        model, weights = build_model(recipe, self.header.text_width), self.tensors("model")
+        wanted, stored = ({(k, v.shape) for k, v in each.items()} for each in (model.state_dict(), weights))
+        if unfit := sorted({key for key, _ in wanted ^ stored}):
+            raise UserError(
+                f"{self.url} does not fit the `model` settings: {len(unfit)} tensors differ, like {unfit[0]}"
+            )
+        model.load_state_dict(weights)
+        return model
+
+    def check_encoder(self, other: ModelRef, whose: str) -> None:
+        if not same_encoder(own := self.header.text_encoder, other):
+            raise UserError(
+                f"{self.url} was trained with text encoder {own.name} ({own.revision[:8]}), "
+                f"but {whose} has {other.name} ({other.revision[:8]})"
+            )
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with safe_open(self._path, "pt") as file:
+                yield file
+        except SafetensorError as error:
+            raise UserError(f"{self.url} is damaged, or not a checkpoint: {error}") from None
+
+
+def _locate(url: str) -> tuple[Store, str]:
+    store = Store(url)
+    if store.fs.isfile(store.path()):
+        folder, name = posixpath.split(url)
+        return Store(folder or "."), name
+    if names := saved_names(store):
+        return store, names[-1]
+    raise UserError(f"{url} is neither a checkpoint nor a training run with one in {FOLDER}/")

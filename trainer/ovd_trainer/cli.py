@@ -1,0 +1,144 @@
+"""ovd-trainer. Each command imports torch itself, so that `--help` and simple mistakes answer at once."""
+
+import os
+import sys
+from collections import Counter
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import msgspec
+import typer
+from typer import Argument, Option
+
+from ovd_manifests.cli import Overrides, new_app, run
+from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import read_manifest
+from ovd_manifests.store import Store
+from ovd_trainer.recipe import DEFAULT_THRESHOLD, load_recipe
+
+app = new_app("Train open-vocabulary detectors on shards, evaluate them, and query them with free text.")
+STOPPED = 143  # what a shell reports for SIGTERM, which schedulers take as pre-emption
+DETECTIONS = "detections.json"
+
+CheckpointPath = Annotated[str, Argument(help="A checkpoint, or a training run's folder for its latest.")]
+Shards = Annotated[str, Option(metavar="DIR", help="An output of ovd-pipeline.")]
+MovedEncoder = Annotated[
+    str | None, Option(metavar="DIR", help="Where the checkpoint's text encoder is, if its folder has moved.")
+]
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, Argument(help="A bundled recipe's name, or a YAML file.")],
+    shards: Shards,
+    val_shards: Annotated[str | None, Option(metavar="DIR", help="Evaluate on these as it goes.")] = None,
+    out: Annotated[str | None, Option(metavar="DIR", help="[default: out/train-RECIPE-SHARDS]")] = None,
+    init: Annotated[str | None, Option(metavar="CHECKPOINT", help="Start from these weights.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Train a detector, or resume. Start it with torchrun to use several GPUs."""
+    settings = load_recipe(recipe, overrides)
+    read_manifest(Store(shards), "shards")
+    from ovd_trainer.data.shard_set import ShardSet
+    from ovd_trainer.distributed import join_ranks
+    from ovd_trainer.training import loop
+
+    store = Store(out or _default_out("train", Path(recipe).stem, shards))
+    training, validation = ShardSet(shards), ShardSet(val_shards) if val_shards else None
+    with join_ranks() as ranks:
+        if not loop.train(settings, training, store, ranks, validation, init):
+            ranks.say(f"Stopped, and saved in {store.show()}. The same command resumes.")
+            raise typer.Exit(STOPPED)
+        ranks.say(f"Trained for {settings.steps:,} steps: {store.show()}")
+
+
+@app.command()
+def evaluate(
+    checkpoint: CheckpointPath,
+    shards: Shards,
+    out: Annotated[str | None, Option(metavar="DIR", help="[default: out/eval-CHECKPOINT-SHARDS]")] = None,
+    text_encoder: MovedEncoder = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write metrics.json and a COCO-style results.json. Start it with torchrun to use several GPUs."""
+    read_manifest(Store(shards), "shards")
+    from ovd_trainer.checkpoint import Checkpoint
+    from ovd_trainer.data.shard_set import ShardSet
+    from ovd_trainer.detector import locate_encoder
+    from ovd_trainer.distributed import join_ranks
+    from ovd_trainer.evaluation.evaluator import METRICS, Evaluator, class_texts
+
+    saved, validation = Checkpoint(checkpoint), ShardSet(shards)
+    recipe, encoder = saved.recipe(overrides), locate_encoder(saved, text_encoder)
+    run_folder = saved.url.rpartition("/checkpoints/")[0]
+    store = Store(out or _default_out("eval", run_folder, checkpoint.removesuffix(".safetensors"), shards))
+    with join_ranks() as ranks:
+        evaluator = Evaluator(
+            validation, ranks.on_first(lambda: class_texts(validation, encoder)), recipe, ranks
+        )
+        evaluator.run(saved.model(recipe).to(ranks.device), saved.history(), store)
+        ranks.say(f"Wrote {store.show(METRICS)}")
+
+
+@app.command()
+def detect(
+    checkpoint: CheckpointPath,
+    images: Annotated[list[Path], Argument(exists=True, dir_okay=False)],
+    queries: Annotated[list[str], Option("--query", metavar="TEXT...", help="One or more things to find.")],
+    threshold: Annotated[float, Option(min=0, max=1, help="The lowest score to report.")] = DEFAULT_THRESHOLD,
+    out: Annotated[str, Option(metavar="DIR", help="For detections.json and the pictures.")] = "out/detect",
+    text_encoder: MovedEncoder = None,
+    overrides: Overrides = None,
+) -> None:
+    """Find things by name. Prints the boxes as JSON, and draws them."""
+    from ovd_trainer.detector import Detector, clean_queries, open_picture
+
+    names, store = clean_queries(queries), Store(out)
+    pictures = _picture_names(images)
+    if overwritten := {Path(store.path(name)).resolve() for name in pictures} & set(
+        map(Path.resolve, images)
+    ):
+        raise UserError(f"{min(overwritten)} would be drawn over: choose another --out")
+    detector, results = Detector(checkpoint, overrides, text_encoder), []
+    for path, name in zip(images, pictures, strict=True):
+        image = open_picture(path)
+        found = detector.detect(image, names, threshold)
+        with store.create(name) as file:
+            detector.draw(image, found).save(file, "JPEG", quality=90)
+        where = {"image": _text(path), "picture": _text(store.show(name))}
+        size = {"width": image.width, "height": image.height}
+        results.append(where | size | {"detections": [each._asdict() for each in found]})
+    text = msgspec.json.format(msgspec.json.encode(results)) + b"\n"
+    store.write(DETECTIONS, text)
+    typer.echo(text, nl=False)
+
+
+def _text(path: str | Path) -> str:
+    """A file's name as valid text, which JSON needs and file systems do not."""
+    return os.fsencode(path).decode(errors="replace")
+
+
+def _picture_names(images: list[Path]) -> list[str]:
+    """Numbered only if two would otherwise be the same."""
+    clash = max(Counter(path.stem.casefold() for path in images).values()) > 1
+    return [f"{f'{number}-' if clash else ''}{path.stem}.boxes.jpg" for number, path in enumerate(images, 1)]
+
+
+def _default_out(kind: str, *sources: str) -> str:
+    names = (PurePosixPath(Store(source).path()).name.removeprefix("train-") for source in sources if source)
+    return "out/" + "-".join([kind, *dict.fromkeys(names)])
+
+
+def spread_queries(arguments: list[str]) -> list[str]:
+    """Turn `--query a b` into `--query a --query b`, the only form that the parser knows."""
+    spread: list[str] = []
+    for argument in arguments:
+        if spread[-2:-1] == ["--query"] and not argument.startswith("--"):
+            spread.append("--query")
+        spread.append(argument)
+    return spread
+
+
+def main() -> None:
+    sys.argv[1:] = spread_queries(sys.argv[1:])
+    run(app)

@@ -1,0 +1,1 @@
+"""From shards to batches, labels and negatives. Nothing here depends on the detector."""

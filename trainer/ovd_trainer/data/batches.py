@@ -1,0 +1,86 @@
+"""Visits to images, and the padded tensors that a detector takes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ovd_manifests.records import ImageRecord
+from ovd_trainer.data.labels import Labels
+from ovd_trainer.data.views import View, decode
+from ovd_trainer.history import image_fingerprints
+
+PAD_MULTIPLE = 32  # the backbones' largest stride
+
+
+class Visit(NamedTuple):
+    """An image with its augmentation and labels decided, but not yet decoded."""
+
+    image: bytes
+    record: ImageRecord
+    view: View
+    objects: list[int]  # those of the record that are trained on: not crowds, and in view
+    boxes: np.ndarray
+    labels: Labels
+
+
+@dataclass
+class Tensors:
+    """A dataclass whose tensors move between devices together."""
+
+    def to(self, device: torch.device) -> Self:
+        return self._change(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def pin_memory(self) -> Self:
+        return self._change(Tensor.pin_memory)
+
+    def _change(self, change: Callable[[Tensor], Tensor]) -> Self:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        tensors = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
+        groups = {name: value._change(change) for name, value in values.items() if isinstance(value, Tensors)}
+        return replace(self, **tensors, **groups)
+
+
+@dataclass
+class Images(Tensors):
+    pixels: Tensor  # uint8 [images, height, width, 3], padded on the right and below
+    sizes: Tensor  # int64 [images, 2]: each image's own width and height
+
+
+@dataclass
+class Batch(Tensors):
+    images: Images
+    boxes: Tensor  # float32 [images, most objects, 4]: corners in pixels, padded with zeros
+    counts: list[int]  # objects in each image
+    labels: list[Labels]  # for each image, a row for each object
+    classes: list[list[list[int]]]  # for each image and object, the classes of all its names
+    fingerprints: list[int]  # of the images, for the run's history
+    cropped_away: int  # objects that the augmentation put out of view
+
+
+def pad_images(pictures: Sequence[np.ndarray]) -> Images:
+    sizes = np.array([(picture.shape[1], picture.shape[0]) for picture in pictures])
+    width, height = -(-sizes.max(axis=0) // PAD_MULTIPLE) * PAD_MULTIPLE
+    pixels = np.zeros((len(pictures), height, width, 3), np.uint8)
+    for padded, picture in zip(pixels, pictures, strict=True):
+        padded[: picture.shape[0], : picture.shape[1]] = picture
+    return Images(torch.from_numpy(pixels), torch.from_numpy(sizes))
+
+
+def collate(visits: Sequence[Visit]) -> Batch:
+    counts = [len(visit.objects) for visit in visits]
+    boxes = np.zeros((len(visits), max(1, *counts), 4), np.float32)
+    for padded, visit in zip(boxes, visits, strict=True):
+        padded[: len(visit.boxes)] = visit.boxes
+    return Batch(
+        images=pad_images([visit.view.render(decode(visit.image, visit.record)) for visit in visits]),
+        boxes=torch.from_numpy(boxes),
+        counts=counts,
+        labels=[visit.labels for visit in visits],
+        classes=[[visit.record.objects[number].classes for number in visit.objects] for visit in visits],
+        fingerprints=[each for visit in visits for each in image_fingerprints(visit.image, visit.record)],
+        cropped_away=sum(not item.crowd for visit in visits for item in visit.record.objects) - sum(counts),
+    )

@@ -1,0 +1,104 @@
+"""Each object's fixed set of labels, and the one drawn at a visit."""
+
+import random
+from collections.abc import Sequence
+from itertools import accumulate, cycle, islice, product
+from typing import NamedTuple
+
+import numpy as np
+
+from ovd_manifests.errors import UserError
+from ovd_manifests.records import ObjectRecord
+from ovd_manifests.shards import Sample
+from ovd_trainer.data.shard_set import ShardSet
+from ovd_trainer.recipe import LabelSettings
+from ovd_trainer.seeds import seeded, stable_hash
+
+
+class Labels(NamedTuple):
+    """Texts, a row each."""
+
+    keys: np.ndarray  # int64, equal for equal texts
+    classes: np.ndarray  # int64, the class that the text names
+    embeddings: np.ndarray  # float16 unit vectors
+
+    @staticmethod
+    def empty(width: int, rows: int = 0) -> "Labels":
+        return Labels(np.zeros(rows, np.int64), np.zeros(rows, np.int64), np.zeros((rows, width), np.float16))
+
+    @staticmethod
+    def join(parts: Sequence["Labels"]) -> "Labels":
+        return Labels(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, rows: np.ndarray | slice) -> "Labels":
+        return Labels(*(column[rows] for column in self))
+
+    def distinct(self) -> "Labels":
+        """One row for each text, sorted by key."""
+        return self.take(np.unique(self.keys, return_index=True)[1])
+
+
+class Prompt(NamedTuple):
+    class_row: int
+    template: int
+
+
+Choice = int | Prompt  # an integer is the number of one of the object's captions
+
+
+class Labeller:
+    def __init__(self, shards: ShardSet, settings: LabelSettings, seed: int) -> None:
+        _check_captions(shards, settings)
+        self.settings, self.seed = settings, seed
+        self.names = [each.name for each in shards.classes]
+        self.prompts = shards.prompts(settings.mean_prompt)
+        _, self.templates, self.width = self.prompts.shape
+
+    def label_set(self, image_id: str, item: ObjectRecord) -> list[Choice]:
+        """The same at every visit. Prompts make up for missing captions, unless the recipe has none."""
+        settings, rng = self.settings, seeded(self.seed, "label set", image_id, item.id)
+        prompts = [Prompt(*pair) for pair in product(item.classes, range(self.templates))]
+        if settings.mean_prompt:
+            return list(prompts)
+        rng.shuffle(prompts)
+        choices: list[Choice] = list(range(min(settings.captions, len(item.captions))))
+        if settings.prompts or not choices:
+            choices += islice(cycle(prompts), settings.captions + settings.prompts - len(choices))
+        return rng.sample(choices, min(settings.keep, len(choices))) if settings.keep else choices
+
+    def draw(self, sample: Sample, objects: Sequence[int], rng: random.Random) -> Labels:
+        """A label for each of these objects of the sample."""
+        record, labels = sample.record, Labels.empty(self.width, len(objects))
+        first_rows = [0, *accumulate(len(item.captions) for item in record.objects)]
+        for row, number in enumerate(objects):
+            item = record.objects[number]
+            choice = rng.choice(self.label_set(record.id, item))
+            if isinstance(choice, Prompt):
+                self._put_prompt(labels, row, choice)
+            else:
+                labels.keys[row], labels.classes[row] = stable_hash(item.captions[choice]), item.classes[0]
+                labels.embeddings[row] = sample.embeddings[first_rows[number] + choice]
+        return labels
+
+    def draw_prompts(self, classes: Sequence[int], rng: random.Random) -> Labels:
+        labels = Labels.empty(self.width, len(classes))
+        for row, class_row in enumerate(classes):
+            self._put_prompt(labels, row, Prompt(class_row, rng.randrange(self.templates)))
+        return labels
+
+    def _put_prompt(self, labels: Labels, row: int, prompt: Prompt) -> None:
+        labels.keys[row] = stable_hash(self.names[prompt.class_row], prompt.template)
+        labels.classes[row], labels.embeddings[row] = prompt.class_row, self.prompts[prompt]
+
+
+def _check_captions(shards: ShardSet, settings: LabelSettings) -> None:
+    if settings.require_captions and settings.captions and "captioner" not in shards.manifest.models:
+        raise UserError(
+            f"the recipe trains on pseudo captions, but {shards.url} has none: build it with "
+            "`ovd-pipeline captions`, or train on prompts alone with --set labels.captions=0"
+        )
+    for key, wanted in settings.made_with.items():
+        if (found := shards.manifest.settings.get(key)) != wanted:
+            raise UserError(
+                f"the recipe needs shards made with --set {key}={wanted}; {shards.url} has {found}"
+            )

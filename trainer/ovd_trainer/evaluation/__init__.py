@@ -1,0 +1,1 @@
+"""Scoring a detector on shards. Nothing here depends on the detector."""

@@ -1,0 +1,127 @@
+"""Detecting every class in every image of a shard set, across ranks, and writing the scores."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from ovd_corpus.clip_files import same_encoder
+from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import ModelRef
+from ovd_manifests.records import ImageRecord
+from ovd_manifests.shards import Sample
+from ovd_manifests.store import Store
+from ovd_trainer.data.batches import Images, pad_images
+from ovd_trainer.data.loader import in_workers, worker_count
+from ovd_trainer.data.shard_set import ShardSet
+from ovd_trainer.data.views import View, decode, plain_view
+from ovd_trainer.distributed import Ranks
+from ovd_trainer.evaluation.metrics import Outcome, results_json, score
+from ovd_trainer.history import History, image_fingerprints
+from ovd_trainer.inference import find
+from ovd_trainer.models.base import DetectionModel
+from ovd_trainer.queries import embed_names, ensemble, load_encoder
+from ovd_trainer.recipe import Recipe
+
+METRICS, RESULTS = "metrics.json", "results.json"
+MAX_WAITING = 256  # images held back until others of their size make up a batch
+
+
+class _Batch(NamedTuple):
+    images: Images
+    records: list[ImageRecord]
+    fingerprints: list[list[int]]
+
+
+def class_texts(shards: ShardSet, encoder: ModelRef) -> np.ndarray:
+    """The classes' mean prompts under this encoder. Shards made with the same one already hold them."""
+    if not shards.classes:
+        raise UserError(f"{shards.url} has no classes to evaluate")
+    if same_encoder(encoder, shards.text_encoder):
+        return np.asarray(shards.prompts().mean(axis=1, dtype=np.float32))
+    return embed_names(load_encoder(encoder), [each.name for each in shards.classes])
+
+
+class Evaluator:
+    def __init__(self, shards: ShardSet, texts: np.ndarray, recipe: Recipe, ranks: Ranks) -> None:
+        self.shards, self.recipe, self.ranks = shards, recipe, ranks
+        self.texts = ensemble(texts, recipe.test, ranks.device)
+
+    def run(self, model: DetectionModel, history: History, out: Store) -> dict[str, float]:
+        """Write metrics.json and results.json, and return the headline figures."""
+        parts = self.ranks.gather(lambda: list(self._detect(model, history)))
+        outcomes = [outcome for part in parts for outcome, _ in part]
+        seen_images = sum(seen for part in parts for _, seen in part)
+        overlap = {"images": seen_images, "novel_classes": history.seen_novel_classes(self.shards.classes)}
+        return self.ranks.on_first(lambda: self._report(outcomes, overlap, out))
+
+    def _detect(self, model: DetectionModel, history: History) -> Iterator[tuple[Outcome, bool]]:
+        start, stop = _share(0, self.shards.images, self.ranks.rank, self.ranks.size)
+        read = partial(_read, self.shards, self.recipe, start, stop)
+        batches = in_workers(read, worker_count(self.recipe.run, self.ranks.device), self.ranks.device)
+        shown = self.ranks.is_first and sys.stderr.isatty()
+        with (
+            tqdm(desc="evaluate", total=stop - start, unit="image", leave=False, disable=not shown) as bar,
+            torch.compiler.set_stance("force_eager"),  # not worth compiling a second time
+        ):
+            for images, records, fingerprints in batches:
+                sizes = [(record.width, record.height) for record in records]
+                outcomes = map(Outcome, records, find(model, images, sizes, self.texts, self.recipe))
+                yield from zip(outcomes, map(history.saw_image, fingerprints), strict=True)
+                bar.update(len(records))
+
+    def _report(self, outcomes: list[Outcome], overlap: dict[str, Any], out: Store) -> dict[str, float]:
+        classes, benchmark = self.shards.classes, self.shards.manifest.benchmark
+        outcomes.sort(key=lambda outcome: outcome.record.id)
+        metrics = score(outcomes, classes, benchmark)
+        metrics = {"benchmark": benchmark, "images": len(outcomes), "overlap": overlap} | metrics
+        with out.create(RESULTS) as file:
+            for part in results_json(outcomes, classes):
+                file.write(part)
+        out.write(METRICS, msgspec.json.format(msgspec.json.encode(metrics)) + b"\n")
+        figures = {name: value for name, value in metrics["bbox"].items() if value is not None}
+        lines = ["  ".join(f"{name} {value:.4f}" for name, value in figures.items() if name.startswith("AP"))]
+        if overlap["images"]:
+            lines.append(
+                f"Not held out: {overlap['images']} of these {len(outcomes)} images were trained on."
+            )
+        if names := overlap["novel_classes"]:
+            lines.append(f"Not novel: {len(names)} novel classes had training boxes, such as '{names[0]}'.")
+        tqdm.write("\n".join(lines))
+        return {f"bbox/{name}": value for name, value in figures.items()}
+
+
+def _share(start: int, stop: int, part: int, parts: int) -> tuple[int, int]:
+    return start + (stop - start) * part // parts, start + (stop - start) * (part + 1) // parts
+
+
+def _read(
+    shards: ShardSet, recipe: Recipe, start: int, stop: int, worker: int, workers: int
+) -> Iterator[_Batch]:
+    """Only images of one size share a batch, since padding would make detections depend on their company."""
+    waiting: dict[tuple[int, int], list[tuple[Sample, View]]] = defaultdict(list)
+    for sample in shards.read(*_share(start, stop, worker, workers)):
+        view = plain_view(
+            sample.record.width, sample.record.height, recipe.test.short_side, recipe.test.max_side
+        )
+        waiting[view.size].append((sample._replace(embeddings=np.zeros(0)), view))
+        if len(waiting[view.size]) == recipe.run.micro_batch:
+            yield _collate(waiting.pop(view.size))
+        elif sum(map(len, waiting.values())) > MAX_WAITING:
+            yield _collate(waiting.pop(next(iter(waiting))))
+    yield from map(_collate, waiting.values())
+
+
+def _collate(members: list[tuple[Sample, View]]) -> _Batch:
+    images = pad_images([view.render(decode(sample.image, sample.record)) for sample, view in members])
+    fingerprints = [image_fingerprints(sample.image, sample.record) for sample, _ in members]
+    records = [sample.record for sample, _ in members]
+    for item in (item for record in records for item in record.objects):
+        item.captions, item.segmentation = [], None  # every rank gets every record, and boxes need neither
+    return _Batch(images, records, fingerprints)

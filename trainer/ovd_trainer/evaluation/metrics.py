@@ -1,0 +1,112 @@
+"""Average precision by each benchmark's rules, and results.json."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import hotcoco
+import msgspec
+import numpy as np
+
+from ovd_manifests.classes import ClassRecord
+from ovd_manifests.records import ImageRecord
+from ovd_trainer.inference import Found
+
+Figures = dict[str, float | None]  # None where there is no ground truth to score
+BOX_DECIMALS, SCORE_DECIMALS = 2, 6
+
+
+class Outcome(NamedTuple):
+    record: ImageRecord
+    found: Found  # its queries are rows of the classes
+
+
+def score(
+    outcomes: Sequence[Outcome], classes: Sequence[ClassRecord], benchmark: str | None
+) -> dict[str, Any]:
+    """The contents of metrics.json. These are the figures that the official tools give for results.json."""
+    # Equal scores rank in the order of their images' ids. Ids themselves may be anything, so rows stand in.
+    ids = source_ids([outcome.record.id for outcome in outcomes])
+    outcomes = [outcomes[row] for row in sorted(range(len(ids)), key=ids.__getitem__)]
+    truth = hotcoco.COCO(_ground_truth([outcome.record for outcome in outcomes], classes))
+    rows = [
+        np.column_stack([np.full(len(found.scores), image), *_rounded(found), found.queries + 1])
+        for image, (_, found) in enumerate(outcomes, 1)
+    ]
+    evaluation = hotcoco.COCOeval(truth, truth.load_res(np.concatenate(rows)), "bbox", benchmark == "lvis")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summary_lines()  # computes the summary, as summarize() does, without printing it
+    figures: Figures = {
+        name: None if value < 0 else value for name, value in evaluation.get_results().items()
+    }
+
+    assert evaluation.eval is not None
+    precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]  # all areas, most detections
+    per_class = {
+        row: {"AP": float(precision[..., row].mean()), "AP50": float(precision[0, :, row].mean())}
+        for row in np.flatnonzero(precision[0, 0] >= 0).tolist()
+    }
+    if benchmark != "lvis" and any(each.novel for each in classes):
+        for group, novel in (("novel", True), ("base", False)):
+            members = [own["AP50"] for row, own in per_class.items() if classes[row].novel == novel]
+            figures[f"AP50_{group}"] = float(np.mean(members)) if members else None
+    listed = [{"id": classes[row].id, "name": classes[row].name, **own} for row, own in per_class.items()]
+    return {"bbox": figures, "per_class": listed}
+
+
+def results_json(outcomes: Sequence[Outcome], classes: Sequence[ClassRecord]) -> Iterator[bytes]:
+    """COCO's results format, an image at a time, since LVIS has six million detections."""
+    class_ids, separator = source_ids([each.id for each in classes]), b""
+    yield b"["
+    for image_id, (_, found) in zip(source_ids([each.record.id for each in outcomes]), outcomes, strict=True):
+        boxes, scores = _rounded(found)
+        rows = [
+            {"image_id": image_id, "category_id": class_ids[query], "bbox": box, "score": value}
+            for query, box, value in zip(found.queries.tolist(), boxes.tolist(), scores.tolist(), strict=True)
+        ]
+        if rows:
+            yield separator + msgspec.json.encode(rows)[1:-1]
+            separator = b",\n"
+    yield b"]\n"
+
+
+def source_ids(ids: Sequence[str]) -> Sequence[Any]:
+    """Integers again, if that is what all of them were."""
+    return list(map(int, ids)) if all(re.fullmatch(r"0|-?[1-9][0-9]*", each) for each in ids) else ids
+
+
+def _rounded(found: Found) -> tuple[np.ndarray, np.ndarray]:
+    return found.boxes.astype(float).round(BOX_DECIMALS), found.scores.astype(float).round(SCORE_DECIMALS)
+
+
+def _ground_truth(records: Sequence[ImageRecord], classes: Sequence[ClassRecord]) -> dict[str, Any]:
+    images = [
+        {
+            "id": image,
+            "width": record.width,
+            "height": record.height,
+            "neg_category_ids": [row + 1 for row in record.negative_classes],
+            "not_exhaustive_category_ids": [row + 1 for row in record.not_exhaustive_classes],
+        }
+        for image, record in enumerate(records, 1)
+    ]
+    annotations = [
+        {
+            "image_id": image,
+            "category_id": row + 1,
+            "bbox": list(item.bbox),
+            "area": item.bbox[2] * item.bbox[3] if item.area is None else item.area,
+            "iscrowd": int(item.crowd or item.difficult),
+        }
+        for image, record in enumerate(records, 1)
+        for item in record.objects
+        for row in dict.fromkeys(item.classes)
+    ]
+    for number, annotation in enumerate(annotations, 1):
+        annotation["id"] = number
+    categories = [
+        {"id": row, "name": str(row)} | ({"frequency": each.frequency} if each.frequency else {})
+        for row, each in enumerate(classes, 1)
+    ]
+    return {"images": images, "annotations": annotations, "categories": categories}

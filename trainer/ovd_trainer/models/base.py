@@ -1,0 +1,61 @@
+"""What the loop, the evaluator and `detect` ask of a detector."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ovd_corpus.hardware import choose_dtype
+from ovd_trainer.data.batches import Batch, Images
+from ovd_trainer.data.negatives import Vocabulary
+from ovd_trainer.models.backbones import Backbone
+from ovd_trainer.recipe import RunSettings
+
+
+class Detections(NamedTuple):
+    """One image's, best first."""
+
+    boxes: Tensor  # float32 [n, 4]: corners, in pixels of the image that the model was given
+    scores: Tensor  # [n], from 0 to 1
+    queries: Tensor  # int64 [n]: which text each one answers
+
+
+class DetectionModel(nn.Module, ABC):
+    backbone: Backbone
+
+    @abstractmethod
+    def forward(self, batch: Batch, vocabulary: Vocabulary) -> dict[str, Tensor]:
+        """Named, weighted losses: this micro-batch's share, so that the step's micro-batches simply add up.
+
+        Every parameter that trains must take part, even when no image has a box.
+        """
+
+    @abstractmethod
+    def detect(self, images: Images, texts: Tensor, limit: int) -> list[Detections]:
+        """At most `limit` detections in each image, for text embeddings [queries, width]."""
+
+    def is_slow(self, parameter_name: str) -> bool:
+        """Whether a parameter trains at `optimizer.slow_lr_factor` times the rate."""
+        return parameter_name.startswith("backbone.")
+
+    def compile_layers(self) -> None:
+        """Apply `torch.compile` in place, to parts that need no new compilation for each image size."""
+        self.backbone.compile_layers()
+
+
+def text_similarity(features: Tensor, texts: Tensor) -> Tensor:
+    """Features [..., width], scaled to unit length, times texts [n, width]. Always in float32."""
+    with full_precision(features):
+        return F.normalize(features.float(), dim=-1) @ texts.float().T
+
+
+def mixed_precision(device: torch.device, settings: RunSettings) -> torch.autocast:
+    enabled = choose_dtype(device, settings.precision) == torch.bfloat16
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+
+
+def full_precision(like: Tensor) -> torch.autocast:
+    """Turn autocast off: bfloat16 would move a box in steps of five pixels."""
+    return torch.autocast(like.device.type, enabled=False)

@@ -1,0 +1,1 @@
+"""Two-stage Deformable DETR with a cosine head."""

@@ -1,0 +1,121 @@
+"""The detector: encoder proposals, refined by a decoder whose queries are scored against text."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+
+from ovd_trainer.data.batches import Batch, Images
+from ovd_trainer.data.negatives import Vocabulary
+from ovd_trainer.models.backbones import build_backbone
+from ovd_trainer.models.base import DetectionModel, Detections, full_precision, text_similarity
+from ovd_trainer.models.detr.geometry import Geometry, locate_tokens, sine_encoding
+from ovd_trainer.models.detr.layers import LEVELS, DecoderLayer, EncoderLayer, box_head, xavier_linear
+from ovd_trainer.models.detr.loss import Criterion, Scored
+from ovd_trainer.recipe import DetrSettings
+
+OBJECT_PRIOR = 0.01
+NO_OBJECT = -30.0  # the logit of a token that may not propose
+EDGE = 0.01  # nor may one this near the image's border
+EPSILON = 1e-5
+
+
+class DeformableDetr(DetectionModel):
+    def __init__(self, settings: DetrSettings, text_width: int) -> None:
+        super().__init__()
+        self.settings, width, depth = settings, settings.width, settings.decoder_layers
+        self.backbone = build_backbone(settings.backbone)
+        convolutions = [nn.Conv2d(channels, width, 1) for channels in self.backbone.channels]
+        convolutions.append(nn.Conv2d(self.backbone.channels[-1], width, 3, stride=2, padding=1))
+        for convolution in convolutions:
+            assert convolution.bias is not None
+            nn.init.xavier_uniform_(convolution.weight)
+            nn.init.zeros_(convolution.bias)
+        groups = min(32, width // 2)
+        self.necks = nn.ModuleList(nn.Sequential(each, nn.GroupNorm(groups, width)) for each in convolutions)
+        self.level_embeddings = nn.Parameter(torch.randn(LEVELS, width))
+        self.encoder = nn.ModuleList(EncoderLayer(settings) for _ in range(settings.encoder_layers))
+        self.proposal_features = nn.Sequential(xavier_linear(width, width), nn.LayerNorm(width))
+        self.objectness, self.proposal_boxes = nn.Linear(width, 1), box_head(width)
+        nn.init.constant_(self.objectness.bias, math.log(OBJECT_PRIOR / (1 - OBJECT_PRIOR)))
+        self.query_features = nn.Sequential(xavier_linear(2 * width, 2 * width), nn.LayerNorm(2 * width))
+        self.decoder = nn.ModuleList(DecoderLayer(settings) for _ in range(depth))
+        self.box_heads = nn.ModuleList(box_head(width) for _ in range(depth))
+        self.text_heads = nn.ModuleList(nn.Linear(width, text_width) for _ in range(depth))
+        self.criterion = Criterion(settings)
+
+    def forward(self, batch: Batch, vocabulary: Vocabulary) -> dict[str, Tensor]:
+        proposals, states, boxes = self.predict(batch.images)
+        features = torch.stack([head(state) for head, state in zip(self.text_heads, states, strict=True)])
+        decoded = Scored(self._logits(features, vocabulary.embeddings), torch.stack(boxes))
+        with full_precision(features):
+            return self.criterion(decoded, proposals, batch, vocabulary)
+
+    def detect(self, images: Images, texts: Tensor, limit: int) -> list[Detections]:
+        _, states, boxes = self.predict(images)
+        logits = self._logits(self.text_heads[-1](states[-1]), texts).flatten(1)
+        logits, pairs = logits.topk(min(limit, logits.shape[1]))
+        corners = box_convert(_pick(boxes[-1], pairs // len(texts)), "cxcywh", "xyxy")
+        corners = corners * images.sizes.repeat(1, 2)[:, None]
+        return [Detections(*each) for each in zip(corners, logits.sigmoid(), pairs % len(texts), strict=True)]
+
+    def predict(self, images: Images) -> tuple[Scored, list[Tensor], list[Tensor]]:
+        """Every token's proposal, then each decoder layer's states and boxes."""
+        memory, geometry = self._encode(images)
+        proposals = self._propose(memory, geometry)
+        best = proposals.logits[0, ..., 0].topk(min(self.settings.queries, memory.shape[1])).indices
+        references = _pick(proposals.boxes[0].detach(), best)
+        queries = self.query_features(sine_encoding(references, self.settings.width // 2)).float()
+        positions, tokens = (half.contiguous() for half in queries.chunk(2, dim=-1))
+        filled, states, boxes = geometry.filled.repeat(1, 1, 2)[:, None], [], []
+        for layer, head in zip(self.decoder, self.box_heads, strict=True):
+            on_levels = references[:, :, None] * filled
+            tokens = layer(tokens, positions, on_levels, memory, geometry.inside, geometry.levels)
+            states.append(tokens)
+            boxes.append(_refine(references, head, tokens))
+            references = boxes[-1].detach()
+        return proposals, states, boxes
+
+    def is_slow(self, parameter_name: str) -> bool:
+        return super().is_slow(parameter_name) or ".offsets." in parameter_name
+
+    def compile_layers(self) -> None:
+        super().compile_layers()
+        for layer in (*self.encoder, *self.decoder):
+            layer.compile(dynamic=True)
+        self.criterion.compile_parts()
+
+    def _encode(self, images: Images) -> tuple[Tensor, Geometry]:
+        features = self.backbone(images)
+        maps = [neck(each) for neck, each in zip(self.necks, [*features, features[-1]], strict=True)]
+        geometry = locate_tokens(images, [each.shape[2:] for each in maps])
+        tokens = torch.cat([each.flatten(2).mT for each in maps], dim=1).float()
+        centres = geometry.priors[..., :2]
+        levels = [
+            row.expand(each[0, 0].numel(), -1) for row, each in zip(self.level_embeddings, maps, strict=True)
+        ]
+        positions = sine_encoding(centres.flip(-1), self.settings.width // 2) + torch.cat(levels)
+        centres, cell = centres[:, :, None] * geometry.filled[:, None], 1 / geometry.levels[None, None, :, :2]
+        for layer in self.encoder:
+            tokens = layer(tokens, positions, centres, cell, geometry.inside, geometry.levels)
+        return tokens, geometry
+
+    def _propose(self, memory: Tensor, geometry: Geometry) -> Scored:
+        usable = ((geometry.priors > EDGE) & (geometry.priors < 1 - EDGE)).all(dim=-1, keepdim=True)
+        features = self.proposal_features(memory).float()
+        with full_precision(features):
+            logits = self.objectness(features).masked_fill(~usable, NO_OBJECT)
+        return Scored(logits[None], _refine(geometry.priors, self.proposal_boxes, features)[None])
+
+    def _logits(self, features: Tensor, texts: Tensor) -> Tensor:
+        return text_similarity(features, self.settings.logit_scale * texts.float()) + self.settings.logit_bias
+
+
+def _refine(boxes: Tensor, head: nn.Module, features: Tensor) -> Tensor:
+    with full_precision(features):
+        return (boxes.logit(EPSILON) + head(features.float())).sigmoid()
+
+
+def _pick(boxes: Tensor, rows: Tensor) -> Tensor:
+    return boxes.take_along_dim(rows[..., None], dim=1)

@@ -1,0 +1,1 @@
+"""The training run. Nothing here depends on the detector."""

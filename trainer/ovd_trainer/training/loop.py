@@ -1,0 +1,112 @@
+"""The training loop."""
+
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+import torch
+
+from ovd_manifests.errors import UserError
+from ovd_manifests.store import Store
+from ovd_trainer.checkpoint import saved_names
+from ovd_trainer.data.loader import load_steps
+from ovd_trainer.data.shard_set import ShardSet
+from ovd_trainer.data.streams import Streams
+from ovd_trainer.distributed import Ranks
+from ovd_trainer.evaluation.evaluator import Evaluator, class_texts
+from ovd_trainer.recipe import Recipe
+from ovd_trainer.training.optimizer import learning_rate
+from ovd_trainer.training.progress import Progress
+from ovd_trainer.training.state import State, open_state
+from ovd_trainer.training.step import accumulate, advance, exchange, prepare
+
+
+def train(
+    recipe: Recipe,
+    shards: ShardSet,
+    out: Store,
+    ranks: Ranks,
+    val_shards: ShardSet | None = None,
+    init: str | None = None,
+) -> bool:
+    """Train, or resume, in `out`. False if a signal stopped the run first."""
+    state, evaluator = open_state(recipe, shards, out, init, ranks), None
+    if val_shards:
+        texts = ranks.on_first(lambda: class_texts(val_shards, shards.text_encoder))
+        evaluator = Evaluator(val_shards, texts, recipe, ranks)
+    with closing(Progress(out, recipe, state.step, ranks.is_first)) as progress:
+
+        def evaluate() -> None:
+            if evaluator:
+                progress.plot(state.step, evaluator.run(state.model, state.history, out))
+
+        with _stop_signals() as stop:
+            for _ in _steps(state, out, ranks, progress, stop):
+                if state.step % recipe.run.evaluate_every == 0 and state.step < recipe.steps:
+                    with _stop_signals(default=True):  # everything is saved, and evaluation may take long
+                        evaluate()
+        if state.step < recipe.steps:
+            return False
+        evaluate()
+    return True
+
+
+def _steps(
+    state: State, out: Store, ranks: Ranks, progress: Progress, stop: threading.Event
+) -> Iterator[None]:
+    """Train, pausing after each checkpoint. There is one before each evaluation."""
+    recipe, run = state.recipe, state.recipe.run
+    module = prepare(state.model, run, ranks)
+    streams = Streams(state.shards, recipe, state.labeller, state.position.layout)
+    with closing(load_steps(streams, state.position.cursors, state.step, ranks)) as loader:
+        while state.step < recipe.steps:
+            with progress.waiting_for_data():
+                data = exchange(partial(next, loader), stop.is_set, ranks)
+            if data.stop:
+                ranks.on_first(lambda: state.save(out))
+                return
+            losses = {f"loss/{name}": loss for name, loss in accumulate(state, module, data, ranks).items()}
+            figures = losses | {"loss/total": sum(losses.values()), "optimizer/norm": state.optimizer.clip()}
+            values = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
+            _check_finite(values, state.step + 1, out)
+            rate = learning_rate(recipe.optimizer, state.step, recipe.steps)
+            state.optimizer.step(rate)
+            advance(state, data)
+            cropped_away = sum(summary.cropped_away for summary in data.everyone)
+            progress.step(
+                state.step, values | {"optimizer/lr": rate, "data/boxes_cropped_away": cropped_away}
+            )
+            if any(
+                state.step % every == 0 for every in (run.checkpoint_every, run.evaluate_every, recipe.steps)
+            ):
+                progress.flush()
+                ranks.on_first(lambda: state.save(out))
+                yield
+
+
+def _check_finite(values: dict[str, float], step: int, out: Store) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            kept = [f"the last good checkpoint is {out.show(each)}" for each in saved_names(out)]
+            raise UserError(
+                f"{name} is {value} at step {step}, so training stopped; "
+                f"{kept[-1] if kept else 'no checkpoint had been saved'}. A lower optimizer.lr may help"
+            )
+
+
+@contextmanager
+def _stop_signals(default: bool = False) -> Iterator[threading.Event]:
+    """Turn SIGTERM and Ctrl-C into a request to stop, or with `default` let them end the process again."""
+    stop = threading.Event()
+    in_charge = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if in_charge else ()
+    handler = signal.SIG_DFL if default else lambda *_: stop.set()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)

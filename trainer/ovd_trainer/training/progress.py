@@ -1,0 +1,73 @@
+"""The progress bar and the TensorBoard curves."""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from ovd_manifests.store import Store
+from ovd_trainer.recipe import Recipe
+
+FOLDER = "tensorboard"
+LOG_FILE_SECONDS = 30  # between redrawings of the bar, when nobody is watching
+
+
+class Progress:
+    """Only the first rank's is enabled."""
+
+    def __init__(self, out: Store, recipe: Recipe, step: int, enabled: bool) -> None:
+        self.recipe = recipe
+        # Purging hides what a killed run logged after its last checkpoint.
+        self.curves = SummaryWriter(out.show(FOLDER), purge_step=step + 1, flush_secs=30) if enabled else None
+        interval = 0.5 if sys.stderr.isatty() else LOG_FILE_SECONDS
+        self.bar = tqdm(
+            desc="train",
+            total=recipe.steps,
+            initial=step,
+            unit="step",
+            mininterval=interval,
+            disable=not enabled,
+        )
+        self._start_interval()
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.waited += time.perf_counter() - start
+
+    def step(self, step: int, values: dict[str, float]) -> None:
+        """Each point of a curve is the mean since the one before."""
+        self.sums.update(values)
+        self.count += 1
+        if step % self.recipe.run.log_every == 0 or step == self.recipe.steps:
+            seconds = time.perf_counter() - self.start
+            means = {name: total / self.count for name, total in self.sums.items()}
+            speed, waiting = self.count * self.recipe.batch / seconds, self.waited / seconds
+            self.plot(step, means | {"speed/images_per_second": speed, "speed/data_wait_share": waiting})
+            summary = f"loss {means['loss/total']:.3f}, {speed:.1f} images/s, data wait {waiting:.0%}"
+            self.bar.set_postfix_str(summary, refresh=False)
+            self._start_interval()
+        self.bar.update()
+
+    def plot(self, step: int, values: dict[str, float]) -> None:
+        if self.curves:
+            for name, value in values.items():
+                self.curves.add_scalar(name, value, step)
+
+    def flush(self) -> None:
+        if self.curves:
+            self.curves.flush()
+
+    def close(self) -> None:
+        self.bar.close()
+        if self.curves:
+            self.curves.close()
+
+    def _start_interval(self) -> None:
+        self.sums: Counter[str] = Counter()
+        self.count, self.waited, self.start = 0, 0.0, time.perf_counter()

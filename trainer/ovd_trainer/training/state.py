@@ -1,0 +1,122 @@
+"""Everything that changes during a run: started afresh, saved, and resumed."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ovd_corpus.clip_files import REPOSITORIES, clip_reference, same_encoder
+from ovd_manifests.errors import UserError
+from ovd_manifests.settings import as_plain, differences
+from ovd_manifests.store import Store
+from ovd_trainer.checkpoint import FOLDER, Checkpoint, Header, saved_names, write_checkpoint
+from ovd_trainer.data.labels import Labeller, Labels
+from ovd_trainer.data.loader import Position, plan_position
+from ovd_trainer.data.negatives import Negatives
+from ovd_trainer.data.shard_set import ShardSet
+from ovd_trainer.distributed import Ranks
+from ovd_trainer.history import History
+from ovd_trainer.models import build_model
+from ovd_trainer.models.base import DetectionModel
+from ovd_trainer.recipe import Recipe
+from ovd_trainer.training.optimizer import Optimizer
+
+CHANGEABLE = ("run", "test", "steps")  # the settings that may differ when a run resumes
+
+
+@dataclass
+class State:
+    recipe: Recipe
+    shards: ShardSet
+    labeller: Labeller
+    init: str | None
+    model: DetectionModel
+    optimizer: Optimizer
+    negatives: Negatives
+    position: Position
+    history: History
+    step: int = 0  # optimiser steps taken
+
+    def save(self, out: Store) -> None:
+        header = Header(
+            recipe=as_plain(self.recipe),
+            text_encoder=self.shards.text_encoder,
+            text_width=self.labeller.width,
+            step=self.step,
+            shards=self.shards.url,
+            shards_fingerprint=self.shards.fingerprint,
+            init=self.init,
+            position=self.position,
+            class_names=sorted(self.history.class_names),
+        )
+        groups = {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.tensors(),
+            "bank": {name: torch.from_numpy(array) for name, array in self.negatives.bank._asdict().items()},
+            "history": {"images": torch.tensor(sorted(self.history.images), dtype=torch.int64)},
+        }
+        write_checkpoint(out, header, groups, self.recipe.run.keep_checkpoints)
+
+
+def open_state(recipe: Recipe, shards: ShardSet, out: Store, init: str | None, ranks: Ranks) -> State:
+    """The state in `out` if there is one; otherwise a new one, from `init` or a pretrained backbone."""
+    _check_encoder(recipe, shards)
+    labeller = Labeller(shards, recipe.labels, recipe.seed)
+    negatives = Negatives(recipe.negatives, labeller, shards.classes, recipe.seed)
+    saved = Checkpoint(out.url) if saved_names(out) else None
+    origin = Store(init).location if init else None
+    if saved:
+        _check_resumable(saved, recipe, shards, origin)
+        origin = saved.header.init
+    position = plan_position(recipe, ranks, shards.images, saved.header.position if saved else None)
+
+    torch.manual_seed(recipe.seed)
+    if source := saved or (Checkpoint(init) if init else None):
+        source.check_encoder(shards.text_encoder, shards.url)
+        model, history = source.model(recipe), source.history()
+    else:
+        model, history = build_model(recipe, labeller.width), History()
+        if recipe.model.backbone.pretrained:
+            ranks.on_first(model.backbone.load_pretrained)  # DDP passes the weights on
+    history.class_names |= {each.name for each in shards.classes if each.object_count}
+    optimizer = Optimizer(model.to(ranks.device), recipe.optimizer)
+    state = State(recipe, shards, labeller, origin, model, optimizer, negatives, position, history)
+
+    if saved:
+        state.step = saved.header.step
+        optimizer.load(saved.tensors("optimizer"))
+        negatives.bank = Labels(
+            **{name: tensor.numpy().copy() for name, tensor in saved.tensors("bank").items()}
+        )
+        ranks.say(f"Resuming from {saved.url}")
+        if position is not saved.header.position:
+            ranks.say("The micro-batch or the number of readers has changed, so the data starts a new epoch.")
+    ranks.on_first(lambda: out.remove_partial_files(FOLDER))
+    return state
+
+
+def _check_encoder(recipe: Recipe, shards: ShardSet) -> None:
+    wanted, found = recipe.text_encoder, shards.text_encoder
+    if wanted is None or wanted == found.name:
+        return
+    if wanted in REPOSITORIES or not same_encoder(clip_reference(wanted), found):
+        raise UserError(
+            f"the recipe needs text_encoder {wanted}, but {shards.url} was embedded with {found.name}: build "
+            f"the shards with --set text_encoder={wanted}, or accept theirs with --set text_encoder=null"
+        )
+
+
+def _check_resumable(saved: Checkpoint, recipe: Recipe, shards: ShardSet, init: str | None) -> None:
+    header = saved.header
+    saved.check_encoder(shards.text_encoder, shards.url)
+    free = dict.fromkeys(CHANGEABLE)
+    changes = differences(as_plain(saved.recipe()) | free, as_plain(recipe) | free)
+    if header.shards_fingerprint != shards.fingerprint:
+        changes.append(f"--shards: {shards.url} does not hold what {header.shards} did")
+    if init not in (None, header.init):
+        changes.append(f"--init: was {header.init}, now {init}")
+    if header.step > recipe.steps:
+        changes.append(f"steps: {header.step} are already done, more than {recipe.steps}")
+    if changes:
+        raise UserError(
+            "\n  ".join([f"{saved.url} belongs to a different run; choose another --out, or undo:", *changes])
+        )
