@@ -72,7 +72,8 @@ def _changes(
 ) -> list[str]:
     if earlier.settings.get("command") != settings["command"]:
         keys = ["command"]
-    lines = differences(*({key: each.get(key) for key in keys} for each in (earlier.settings, settings)))
+    before, after = ({key: each.get(key) for key in keys} for each in (earlier.settings, settings))
+    lines = differences(before, after)
     lines += [f"the {name} are not the same" for name in inputs if earlier.inputs.get(name) != inputs[name]]
     return [f"  {line}" for line in lines]
 

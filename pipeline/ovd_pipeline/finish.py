@@ -9,18 +9,26 @@ from ovd_manifests.classes import CLASSES, MEAN_PROMPTS, PROMPTS, write_classes
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import Manifest
 from ovd_manifests.skipped import SKIPPED, write_skipped
-from ovd_pipeline.ledger import WORK, Ledger
+from ovd_pipeline.ledger import WORK, Ledger, Receipt
 from ovd_pipeline.plan import Plan
 from ovd_pipeline.task import Task
+
+
+def all_receipts(task: Task) -> list[Receipt]:
+    """Of a task that has been run to its end."""
+    receipts = task.receipts()
+    if len(receipts) < len(task.sizes):
+        raise UserError(
+            f"files went missing from {task.ledger.out.show()} during the run: rerun to make them again"
+        )
+    return receipts
 
 
 def finish_output(
     ledger: Ledger, tasks: Sequence[Task], plan: Plan, settings: dict[str, Any], plan_seconds: float
 ) -> Manifest:
     out, claim = ledger.out, ledger.claim
-    by_task = {task.name: task.receipts() for task in tasks}
-    if any(len(by_task[task.name]) < len(task.sizes) for task in tasks):
-        raise UserError(f"files went missing from {out.show()} during the run: rerun to make them again")
+    by_task = {task.name: all_receipts(task) for task in tasks}
     receipts = [receipt for each in by_task.values() for receipt in each]
 
     counts, skips = (

@@ -22,7 +22,8 @@ def inspect_dataset(spec: Spec, out: Store) -> str:
     """Count everything, open images spread over the dataset, and draw a few, unusual ones among them."""
     plan, loader = make_plan(spec, with_captions=True), Loader(spec, with_captions=True)
     numbers = np.linspace(0, len(plan.files) - 1, min(IMAGES_OPENED, len(plan.files))).round().astype(int)
-    skips, counts, previews = list(plan.skips), Counter[str](), []
+    skips, counts = list(plan.skips), Counter[str]()
+    previews: list[str] = []
     threads = min(8, os.cpu_count() or 1)
     for index, loaded in enumerate(prefetch(loader.load, map(plan.image, numbers), threads, threads)):
         skips += loaded.skips
@@ -33,7 +34,11 @@ def inspect_dataset(spec: Spec, out: Store) -> str:
             previews.append(f"preview-{len(previews):02d}.jpg")
             out.write(previews[-1], _preview(loaded))
 
-    used = Counter(item.names[0] for n in range(len(plan.files)) for item in plan.image(n).record.objects)
+    used = Counter[str]()
+    for record in (plan.image(number).record for number in range(len(plan.files))):
+        used.update(
+            [item.names[0] for item in record.objects] + [plan.classes[r].name for r in record.concepts]
+        )
     lines = [
         f"read: {plan.input_images:,} images, {plan.input_objects:,} objects",
         f"planned: {len(plan.files):,} images, {plan.objects:,} objects, {len(plan.classes):,} classes",

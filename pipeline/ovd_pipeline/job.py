@@ -30,12 +30,14 @@ def run_job(
     part: tuple[int, int] = (1, 1),
 ) -> Manifest | None:
     """The output's manifest, or None if this part is done and others are not."""
+    if with_captions and spec.has_image_captions:
+        raise UserError(f"{spec.annotations} has no boxes to caption: use `shards` for an image-caption set")
     start = time.monotonic()
     plan = make_plan(spec, with_captions)
     if with_captions and plan.classes and all(record.name.isdigit() for record in plan.classes):
         raise UserError(
-            "the classes are only numbers, which cannot be captioned: name them under `names:` in a manifest, "
-            f"or with --set names.{plan.classes[0].source_name}=PHRASE"
+            "the classes are only numbers, which cannot be captioned: name them under `names:` in a "
+            f"manifest, or with --set names.{plan.classes[0].source_name}=PHRASE"
         )
     settings, inputs = claims.run_settings(spec, with_captions), plan.fingerprints()
     seconds = time.monotonic() - start

@@ -11,11 +11,13 @@ from ovd_manifests.images import ImageError, decode_image, decode_upright
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.skipped import Skip, skip_image
 from ovd_manifests.store import Store
+from ovd_pipeline.datasets.img2dataset import ArchiveReader
 from ovd_pipeline.datasets.spec import Spec
 from ovd_pipeline.geometry import clip_box
 from ovd_pipeline.plan import PlannedImage
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 class Loaded(NamedTuple):
@@ -30,13 +32,14 @@ class Loader:
     def __init__(self, spec: Spec, with_captions: bool) -> None:
         self.spec, self.folders = spec, [Store(folder) for folder in spec.images]
         self.min_side = 1.0 if with_captions else 1e-6  # evaluation needs even the smallest boxes
+        self.archives = ArchiveReader(Store(spec.annotations)) if spec.format == "webdataset" else None
 
     def load(self, planned: PlannedImage, crashers: frozenset[int] = frozenset()) -> Loaded:
         record, counts = planned.record, Counter[str]()
         try:
             if planned.number in crashers:
                 raise ImageError("image crashes its decoder")
-            data = self.folders[planned.file.folder].read(planned.file.name)
+            data = self._read(planned)
             pixels, record.orientation = self._decode(data, record)
         except ImageError as error:
             return Loaded(record, b"", None, skip_image(record, str(error)), counts)
@@ -61,6 +64,11 @@ class Loader:
             kept.append(item)
         record.objects = kept
         return Loaded(record, data, pixels, skips, counts)
+
+    def _read(self, planned: PlannedImage) -> bytes:
+        if self.archives:
+            return self.archives.read(planned.file.name, planned.record.id)
+        return self.folders[planned.file.folder].read(planned.file.name)
 
     def _decode(self, data: bytes, record: ImageRecord) -> tuple[Image.Image, int]:
         if self.spec.exif == "ignore":

@@ -19,7 +19,9 @@ from ovd_manifests.records import ImageRecord
 from ovd_manifests.skipped import Skip, skip_image
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.coco import read_coco
+from ovd_pipeline.datasets.coco_captions import read_coco_captions
 from ovd_pipeline.datasets.image_files import ImageFile, ImageFinder
+from ovd_pipeline.datasets.img2dataset import NOT_DOWNLOADED, Downloads
 from ovd_pipeline.datasets.selection import Selector
 from ovd_pipeline.datasets.source import Source
 from ovd_pipeline.datasets.spec import Spec
@@ -84,6 +86,8 @@ class Plan:
 def read_source(spec: Spec) -> Source:
     if spec.format == "visual_genome":
         return read_visual_genome(spec.annotations, needs_coco_ids=bool(spec.lvis_val))
+    if spec.format == "coco_captions":
+        return read_coco_captions(spec.annotations)
     if spec.format == "voc":
         return read_voc(spec.annotations, spec.split)
     return read_yolo(spec.annotations, spec.split) if spec.format == "yolo" else read_coco(spec.annotations)
@@ -91,7 +95,9 @@ def read_source(spec: Spec) -> Source:
 
 def make_plan(spec: Spec, with_captions: bool) -> Plan:
     """Read and select, and find each image's file. No image is opened."""
-    source, finder = read_source(spec), ImageFinder(spec.images)
+    finder = ImageFinder(spec.images)
+    downloads = Downloads(spec.annotations) if spec.format == "webdataset" else None
+    source = Source(downloads.images(), []) if downloads else read_source(spec)
     selector = Selector(spec, source.classes, keep_crowds=not with_captions)
     plan, ids, absent = Plan(selector.classes, selector.skips), set(), []
     for image in islice(source.images, spec.limit):
@@ -102,10 +108,10 @@ def make_plan(spec: Spec, with_captions: bool) -> Plan:
         plan.input_objects += len(image.objects)
         if not selector.select(image):
             continue
-        file = finder.find(image.file_name)
+        file = downloads.current_file if downloads else finder.find(image.file_name)
         if isinstance(file, str):
             plan.skips += skip_image(image, file)
-            absent += [] if file == "empty image" else [(image.file_name, file)]
+            absent += [] if file in ("empty image", NOT_DOWNLOADED) else [(image.file_name, file)]
             continue
         selector.number_classes(image)
         plan.records.append(msgspec.json.encode(image))
@@ -115,7 +121,32 @@ def make_plan(spec: Spec, with_captions: bool) -> Plan:
     plan.skips += orphans
     plan.input_objects += len(orphans)
     _check_enough_images(spec, plan, absent, finder)
+    if spec.has_image_captions:
+        _keep_images_with_concepts(spec, plan)
     return plan
+
+
+def _keep_images_with_concepts(spec: Spec, plan: Plan) -> None:
+    """Make the captions' own vocabulary the plan's classes, and give each image those that it mentions."""
+    from ovd_corpus.vocabulary import match_concepts  # loads the tagger
+
+    captions = (_RECORD.decode(record).captions for record in plan.records)
+    names, concepts = match_concepts(captions, spec.frequency_above)
+    if not names:
+        raise UserError(
+            f"no noun is frequent enough in the captions of {spec.annotations}: "
+            "check that it has English captions, or lower --set frequency_above"
+        )
+    plan.classes, kept = [ClassRecord(name, name, name) for name in names], 0
+    for number, rows in enumerate(concepts):
+        _, image, file = plan.image(number)
+        image.concepts = rows
+        if not rows:
+            plan.skips += skip_image(image, "no concept in its captions" if image.captions else "no caption")
+            continue
+        plan.records[kept], plan.files[kept] = msgspec.json.encode(image), file
+        kept += 1
+    del plan.records[kept:], plan.files[kept:], plan.first_objects[kept + 1 :]
 
 
 def _check_enough_images(spec: Spec, plan: Plan, absent: list[tuple[str, str]], finder: ImageFinder) -> None:

@@ -9,11 +9,20 @@ from ovd_manifests.manifest import Manifest
 from ovd_manifests.skipped import read_skipped
 from ovd_manifests.store import Store
 
+FROM_SOURCE = "concepts from "  # begins the keys of a corpus's counts by source
+STAND_IN_NOTE = (
+    "This is a stand-in for the paper's 28,535 concepts: CLIP's whole-word nouns and ImageNet's synonyms "
+    "take the place of those mined from COCO Captions and CC3M."
+)
 _NOTES = {
     "boxes_clipped": "boxes clipped to their image",
     "size_mismatches": "images whose size is not the declared one",
     "images_rotated": "images turned by their EXIF orientation",
     "texts_truncated": "texts cut at the encoder's context length",
+    "blank_captions": "blank captions",
+    "lines_without_letters": "lines of concept lists left out for having no letter",
+    "rare_concepts": "mined concepts left out as too rare",
+    "excluded_concepts": "concepts left out by --exclude, listed in excluded.parquet",
 }
 
 
@@ -32,10 +41,19 @@ def note_lines(counts: Mapping[str, int]) -> list[str]:
     return [f"{text}: {counts[key]:,}" for key, text in _NOTES.items() if counts.get(key)]
 
 
+def seconds_line(manifest: Manifest) -> str:
+    return "worker seconds: " + ", ".join(f"{name} {value:,.1f}" for name, value in manifest.seconds.items())
+
+
 def summarise(out: Store, manifest: Manifest) -> str:
     counts, skipped = Counter(manifest.counts), read_skipped(out)
     size = tqdm.format_sizeof(sum(info.size for info in manifest.files.values()), "B")
     lines = [f"images: {counts['images']:,}, objects: {counts['objects']:,}, classes: {counts['classes']:,}"]
+    if counts["image_captions"]:
+        lines = [
+            f"images: {counts['images']:,}, captions: {counts['image_captions']:,}, "
+            f"concepts: {counts['classes']:,}"
+        ]
     if wanted := manifest.settings.get("captions_per_object"):
         short = counts["objects_short_of_captions"]
         lines.append(f"captions: {counts['captions']:,}; objects with fewer than {wanted}: {short:,}")
@@ -43,7 +61,24 @@ def summarise(out: Store, manifest: Manifest) -> str:
         zip(skipped["object_id"].is_null().to_pylist(), skipped["reason"].to_pylist(), strict=True)
     )
     lines += note_lines(counts)
-    lines.append(
-        "worker seconds: " + ", ".join(f"{name} {value:,.1f}" for name, value in manifest.seconds.items())
-    )
+    lines.append(seconds_line(manifest))
     return "\n  ".join([f"{out.show()} is complete (shards: {len(manifest.shards):,}, {size})", *lines])
+
+
+def source_counts(manifest: Manifest) -> dict[str, int]:
+    """How many of a corpus's concepts each source has."""
+    counts = manifest.counts.items()
+    return {key.removeprefix(FROM_SOURCE): count for key, count in counts if key.startswith(FROM_SOURCE)}
+
+
+def summarise_corpus(out: Store, manifest: Manifest) -> str:
+    counts, settings = manifest.counts, manifest.settings
+    lines = [
+        f"concepts: {counts['concepts']:,}, clusters: {' and '.join(map(str, settings['clusters']))}",
+        "sources: " + ", ".join(f"{name} {count:,}" for name, count in source_counts(manifest).items()),
+        *([f"captions mined: {counts['captions']:,}"] if "captions" in counts else []),
+        *note_lines(counts),
+        *([STAND_IN_NOTE] if settings["stand_in"] else []),
+        seconds_line(manifest),
+    ]
+    return "\n  ".join([f"{out.show()} is complete", *lines])

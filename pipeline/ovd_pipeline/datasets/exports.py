@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
 
-Format = Literal["coco", "visual_genome", "voc", "yolo"]
+Format = Literal["coco", "visual_genome", "voc", "yolo", "coco_captions", "webdataset"]
 YOLO_CLASS_LISTS = ("classes.txt", "obj.names")
 _ALIASES = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
 
@@ -27,7 +27,7 @@ def standard_split(name: str) -> str:
 
 def choose_split(available: Collection[str], wanted: str | None, where: str) -> str:
     """The split asked for; otherwise the training split, or the only one."""
-    if wanted in available:
+    if wanted is not None and wanted in available:
         return wanted
     matches = [name for name in available if standard_split(name) == standard_split(wanted or "train")]
     if not wanted and len(available) == 1:
@@ -54,6 +54,10 @@ def detect_export(path: str, kind: Format | None, split: str | None) -> Export:
     if store.fs.isdir(store.root):
         return _detect_in_folder(path, kind, split)
     folder, name = posixpath.split(path)
+    if kind == "webdataset" or name.endswith(".tar"):
+        raise UserError(f"{path} is a file: give the folder that holds img2dataset's .tar files")
+    if kind == "coco_captions" or (not kind and name.startswith("captions_")):
+        return Export("coco_captions", path, _coco_image_folders(path))
     if kind == "yolo" or name.lower().endswith((".yaml", ".yml")):
         return Export("yolo", path, [folder])
     if kind == "visual_genome" or (
@@ -70,6 +74,9 @@ def _detect_in_folder(root: str, kind: Format | None, split: str | None) -> Expo
     entries = [entry for entry in store.entries() if not entry.name.startswith((".", "__MACOSX"))]
     top = [entry.name for entry in entries if not entry.is_folder]
     folders = [entry.name for entry in entries if entry.is_folder]
+    is_download = any(re.fullmatch(r".*\d{4}\.tar", name) for name in top) and not folders
+    if kind == "webdataset" or (not kind and is_download):
+        return Export("webdataset", root, [root])
     below = [name for folder in folders for name in store.sizes(folder) if "/." not in name]
 
     if kind in (None, "visual_genome") and {"objects.json", "image_data.json"} <= set(top):
@@ -124,8 +131,8 @@ def _coco_split(path: str) -> str:
     """`valid/_annotations.coco.json` is `valid`, and `annotations/instances_Train.json` is `Train`."""
     folder, name = posixpath.split(path)
     stem = name.removesuffix(".json")
-    if stem.startswith("instances_"):
-        return stem.removeprefix("instances_")
+    if stem.startswith(("instances_", "captions_")):
+        return stem.partition("_")[2]
     words = [*re.split(r"[\W_]+", stem), posixpath.basename(folder)]
     return next((word for word in words if standard_split(word) in ("train", "val", "test")), "")
 

@@ -15,7 +15,7 @@ from msgspec import Meta
 from ovd_manifests.errors import UserError
 from ovd_manifests.settings import bundled_names, find_yaml, read_yaml, resolve
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.exports import detect_export, is_yolo_config
+from ovd_pipeline.datasets.exports import Format, detect_export, is_yolo_config
 from ovd_pipeline.settings import Positive, RunSettings
 
 PATH_KEYS = ("annotations", "images", "lvis_val", "exclude_names_file")
@@ -25,7 +25,7 @@ class Spec(RunSettings, frozen=True, kw_only=True):
     """A dataset manifest: where the data is, what to leave out, and any setting of the run."""
 
     annotations: str  # a file, or an export's folder
-    format: Literal["coco", "visual_genome", "voc", "yolo"] | None = None  # None: told from the files
+    format: Format | None = None  # None: told from the files
     images: list[str] = []  # folders
     split: str | None = None  # None: the export's training split, or all of it if it has no splits
     limit: Positive | None = None
@@ -43,6 +43,12 @@ class Spec(RunSettings, frozen=True, kw_only=True):
     exclude_names: list[str] = []
     exclude_names_file: str | None = None  # one name a line
     keep_names: list[str] = []  # exempt from both kinds of removal by name
+    # For image-caption sets: their vocabulary's threshold. None: 100, or less for a set smaller than COCO.
+    frequency_above: Annotated[int, Meta(ge=0)] | None = None
+
+    @property
+    def has_image_captions(self) -> bool:
+        return self.format in ("coco_captions", "webdataset")
 
 
 class Dataset(NamedTuple):

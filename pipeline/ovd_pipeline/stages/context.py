@@ -4,6 +4,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 
 from ovd_manifests.errors import UserError
@@ -21,7 +22,7 @@ class Context:
     images: StoredImages
     shard_starts: list[int]
 
-    @property
+    @cached_property
     def loader(self) -> Loader:
         return Loader(self.spec, self.with_captions)
 

@@ -3,6 +3,7 @@
 from ovd_corpus.prompts import embed_mean_prompt, embed_prompts
 from ovd_manifests.arrays import array_bytes
 from ovd_manifests.classes import MEAN_PROMPTS, PROMPTS
+from ovd_manifests.store import FileInfo
 from ovd_pipeline.ledger import Ledger, Receipt
 from ovd_pipeline.stages.devices import load_text_encoder
 from ovd_pipeline.task import Hardware
@@ -19,7 +20,7 @@ class PromptStage:
         arrays = {PROMPTS: embed_prompts(self.encoder, names)}
         if self.mean_prompt:
             arrays[MEAN_PROMPTS] = embed_mean_prompt(self.encoder, names)
-        files = {}
+        files: dict[str, FileInfo] = {}
         for name, array in arrays.items():
             part = self.ledger.scratch(f"parts/{unit:06d}/{name}")
             files |= self.ledger.write(part, array_bytes(array.astype("float16")))

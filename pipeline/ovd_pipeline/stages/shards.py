@@ -39,6 +39,8 @@ class ShardStage:
             receipt.files = context.ledger.write(shard_name(unit), self._tar(unit, kept, counts))
         records = [record for _, record in kept]
         counts.update(images=len(records), objects=sum(len(record.objects) for record in records))
+        if context.spec.has_image_captions:
+            counts["image_captions"] = sum(len(record.captions) for record in records)
         receipt.counts, receipt.class_counts = dict(counts), count_classes(records)
         return receipt
 
@@ -58,7 +60,8 @@ class ShardStage:
             row = rows.get((record.id, item.id))
             if row is None or row.image_sha256 != checksum:
                 raise UserError(
-                    f"image {record.file_name} has changed since it was captioned: restore it, or use another --out"
+                    f"image {record.file_name} has changed since it was captioned: "
+                    "restore it, or use another --out"
                 )
             item.captions = row.captions
             counts["captions"] += len(row.captions)

@@ -1,0 +1,1 @@
+"""The `corpus-clusters` job: gather concepts, embed them and cluster them."""

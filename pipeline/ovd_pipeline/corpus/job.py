@@ -1,0 +1,204 @@
+"""From checked inputs to a finished corpus. Running it again continues it."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from ovd_corpus.concepts import Sources, imagenet_source, merge_sources, stand_in_sources
+from ovd_corpus.names import concept_texts
+from ovd_manifests.arrays import array_bytes, join_arrays, read_array
+from ovd_manifests.corpus import CONCEPTS, EMBEDDINGS, EXCLUDED, Concept, centroids_name, concepts_bytes
+from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import MANIFEST, Manifest, read_manifest
+from ovd_manifests.settings import as_plain, differences
+from ovd_manifests.store import FileInfo, Store
+from ovd_pipeline.claims import fetch_model
+from ovd_pipeline.corpus.caption_files import PIECE_BYTES
+from ovd_pipeline.corpus.inputs import Inputs, digest
+from ovd_pipeline.datasets.rare_names import NameFilter
+from ovd_pipeline.finish import all_receipts
+from ovd_pipeline.job import finished_manifest, reopen_damaged
+from ovd_pipeline.ledger import WORK, Claim, Ledger, Receipt, read_claim
+from ovd_pipeline.runner import Runner
+from ovd_pipeline.settings import CorpusSettings
+from ovd_pipeline.stages.tasks import build_stage
+from ovd_pipeline.summary import FROM_SOURCE
+from ovd_pipeline.task import Task, unit_sizes
+
+COMMAND = "corpus-clusters"
+UNIT_CONCEPTS = 512  # the same on any hardware, so that the embeddings do not depend on it
+
+
+def build_corpus(settings: CorpusSettings, inputs: Inputs, out: Store, runner: Runner) -> Manifest:
+    stand_in = settings.imagenet and not inputs.captions if settings.stand_in is None else settings.stand_in
+    recorded = as_plain(settings) | {
+        "command": COMMAND,
+        "clusters": settings.cluster_counts,
+        "stand_in": stand_in,
+    }
+    del recorded["threads"]
+    build = _Build(settings, inputs, runner)
+    with build.timing("gather"):
+        sources: Sources = {name: each.mentions for name, each in inputs.lists.items()}
+        sources |= (imagenet_source() if settings.imagenet else {}) | (stand_in_sources() if stand_in else {})
+        selection = None if inputs.captions else build.select(sources)  # refuses too many clusters early
+        fingerprints = inputs.fingerprints() | {"word lists": digest(sources)}
+
+    earlier = _earlier_claim(out, recorded, fingerprints)
+    if manifest := finished_manifest(out):
+        return manifest
+    pinned = earlier.models["text_encoder"] if earlier else None
+    models = {"text_encoder": fetch_model("text_encoder", settings.text_encoder, pinned)}
+    units = {"concepts": UNIT_CONCEPTS, "caption_bytes": PIECE_BYTES}
+    ledger = Ledger(out, earlier or Claim(recorded, fingerprints, models, units))
+    ledger.stake()
+    try:
+        reopen_damaged(out)
+        concepts, excluded = selection or build.select(sources | build.mine(ledger))
+        files = {
+            EMBEDDINGS: build.embed(ledger, concepts),
+            CONCEPTS: out.write(CONCEPTS, concepts_bytes(concepts)),
+        }
+        if inputs.held_out:
+            files[EXCLUDED] = out.write(EXCLUDED, concepts_bytes(excluded))
+        files |= build.cluster(ledger)
+    except (UserError, OSError):
+        if manifest := finished_manifest(out):  # a twin run got there first, and cleared the work folder
+            return manifest
+        raise
+    build.counts.update(FROM_SOURCE + source for concept in concepts for source in concept.sources)
+    manifest = Manifest(
+        kind="corpus",
+        settings=recorded,
+        models=models,
+        inputs=fingerprints,
+        units=ledger.claim.units,
+        counts=dict(sorted(build.counts.items())),
+        seconds={name: round(value, 2) for name, value in build.seconds.items()},
+        files=files,
+    )
+    ledger.close(manifest)
+    return manifest
+
+
+def _earlier_claim(out: Store, settings: dict[str, Any], inputs: dict[str, str]) -> Claim | None:
+    """Of this same run. A different one is refused, unless it stopped before it embedded anything."""
+    claim = read_claim(out)
+    if out.exists(MANIFEST):
+        manifest = read_manifest(out, "corpus")
+        claim = Claim(manifest.settings, manifest.inputs, manifest.models, manifest.units)
+    if claim is None:
+        if any(name in (CONCEPTS, EMBEDDINGS) or name.startswith("centroids-") for name in out.sizes()):
+            raise UserError(f"{out.show()} holds a corpus of unknown origin: use another --out")
+        if out.exists(WORK) and {entry.name for entry in out.entries(WORK)} - {"claims"}:
+            raise UserError(
+                f"{out.show(WORK)} is in the way of this run's own work folder: use another --out"
+            )
+        return None
+    if claim.settings.get("command") != COMMAND:
+        raise UserError(f"{out.show()} holds unfinished shards: use another --out")
+    changes = differences(claim.settings, settings)
+    changes += [
+        f"{name}: not the same"
+        for name in sorted({*inputs, *claim.inputs})
+        if inputs.get(name) != claim.inputs.get(name)
+    ]
+    if not changes:
+        return claim
+    if out.exists(MANIFEST) or out.exists(Ledger(out, claim).scratch("embedded")):
+        advice = "Use another --out, or delete that folder to start again."
+        raise UserError(
+            "\n".join(["\n  ".join([f"{out.show()} holds a different corpus:", *changes]), advice])
+        )
+    out.remove(WORK)  # most likely stopped by a fault in its inputs, which this run puts right
+    return None
+
+
+class _Build:
+    """The steps of a run, and what they count."""
+
+    def __init__(self, settings: CorpusSettings, inputs: Inputs, runner: Runner) -> None:
+        self.settings, self.inputs, self.runner = settings, inputs, runner
+        self.counts = Counter(
+            lines_without_letters=sum(each.without_letters for each in inputs.lists.values())
+        )
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def timing(self, step: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.seconds[step] = time.monotonic() - start
+
+    def mine(self, ledger: Ledger) -> Sources:
+        """The frequent concepts of each caption source."""
+        captions, threshold = self.inputs.captions, self.settings.frequency_above
+        pieces = [piece for each in captions.values() for piece in each]
+        stage = partial(build_stage, "mining", "MiningStage", ledger, pieces)
+        sizes = [-(-len(piece.span) // 1_000_000) for piece in pieces]
+        receipts = iter(self._run(Task("mining", "MB", sizes, stage, ledger)))
+        sources: Sources = {}
+        for source, own_pieces in captions.items():
+            mentions = Counter[str]()
+            for receipt in islice(receipts, len(own_pieces)):
+                for name in receipt.files:
+                    mentions.update(msgspec.json.decode(ledger.out.read(name)))
+            sources[source] = {name: count for name, count in mentions.items() if count > threshold}
+            self.counts["rare_concepts"] += len(mentions) - len(sources[source])
+            if not sources[source]:
+                raise UserError(
+                    f"no noun in {source} is mentioned more than {threshold} times (the most is "
+                    f"{max(mentions.values(), default=0)}): lower --set frequency_above"
+                )
+        return sources
+
+    def select(self, sources: Sources) -> tuple[list[Concept], list[Concept]]:
+        """The concepts that are kept, and those that --exclude removes."""
+        is_held_out = NameFilter(self.inputs.held_out, self.inputs.allowed).matches
+        kept: list[Concept] = []
+        excluded: list[Concept] = []
+        for concept in merge_sources(sources):
+            (excluded if self.inputs.held_out and is_held_out(concept.name) else kept).append(concept)
+        if (clusters := self.settings.cluster_counts[-1]) > len(kept):
+            raise UserError(
+                f"cannot make {clusters:,} clusters of {len(kept):,} concepts: "
+                "add sources, or lower --set clusters"
+            )
+        self.counts.update(concepts=len(kept), excluded_concepts=len(excluded))
+        return kept, excluded
+
+    def embed(self, ledger: Ledger, concepts: list[Concept]) -> FileInfo:
+        texts = concept_texts((concept.name for concept in concepts), self.settings.template)
+        stage = partial(build_stage, "concepts", "ConceptStage", ledger, ledger.scratch("embedded"), texts)
+        sizes = unit_sizes(len(texts), ledger.claim.units["concepts"])
+        receipts = self._run(Task("embedding", "concepts", sizes, stage, ledger))
+        parts = [name for receipt in receipts for name in receipt.files]
+        return join_arrays(ledger.out, parts, EMBEDDINGS, len(texts))
+
+    def cluster(self, ledger: Ledger) -> dict[str, FileInfo]:
+        """In this process, which has all the cores and no torch, beside which FAISS crashes on macOS."""
+        from ovd_corpus.clusters import spherical_kmeans
+
+        out, settings, files = ledger.out, self.settings, {}
+        with self.timing("clustering"):
+            embeddings = read_array(out, EMBEDDINGS)
+            for clusters in settings.cluster_counts:
+                if not out.exists(name := centroids_name(clusters)):
+                    centroids = spherical_kmeans(embeddings, clusters, settings.seed, settings.iterations)
+                    ledger.write(name, array_bytes(centroids))
+                files[name] = out.describe(name)
+        return files
+
+    def _run(self, task: Task) -> list[Receipt]:
+        self.runner.run(task, task.unfinished())
+        receipts = all_receipts(task)
+        for receipt in receipts:
+            self.counts.update(receipt.counts)
+        self.seconds[task.name] = sum(receipt.seconds for receipt in receipts)
+        return receipts

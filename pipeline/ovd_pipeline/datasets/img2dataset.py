@@ -1,0 +1,130 @@
+"""img2dataset's webdataset output: tar files of images and captions, each with a parquet table beside it.
+
+Captions come from the tables, so that planning opens no tar file. A tar file without one is read instead.
+"""
+
+import posixpath
+import tarfile
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from ovd_manifests.arrays import read_table
+from ovd_manifests.errors import UserError
+from ovd_manifests.images import ImageError
+from ovd_manifests.records import ImageRecord
+from ovd_manifests.store import Store
+from ovd_pipeline.datasets.image_files import MISSING, ImageFile, is_image_name
+
+NOT_DOWNLOADED = "download failed"
+
+
+class Download(NamedTuple):
+    key: str
+    caption: str
+    succeeded: bool
+
+
+class Archive(NamedTuple):
+    name: str
+    size: int
+    table: str | None
+
+
+def list_archives(store: Store) -> list[Archive]:
+    sizes = {name: size for name, size in store.sizes().items() if not name.startswith(".")}
+    tables = {f"{name.removesuffix('.parquet')}.tar": name for name in sizes if name.endswith(".parquet")}
+    for name in sorted(tables.keys() - sizes.keys()):
+        if name.removesuffix(".tar").isdigit():
+            raise UserError(f"{store.show(name)} is missing, though {tables[name]} lists its images")
+    archives = [
+        Archive(name, size, tables.get(name)) for name, size in sizes.items() if name.endswith(".tar")
+    ]
+    if not archives:
+        raise UserError(
+            f"{store.show()} holds no .tar files: run img2dataset with --output_format webdataset"
+        )
+    return archives
+
+
+def read_downloads(store: Store, archive: Archive) -> list[Download]:
+    downloads = _from_table(store, archive.table) if archive.table else _from_tar(store, archive.name)
+    return [each._replace(caption=" ".join(each.caption.split())) for each in downloads]
+
+
+def _from_table(store: Store, name: str) -> list[Download]:
+    table, needed = read_table(store, name), ["key", "caption", "status"]
+    if lacking := [column for column in needed if column not in table.column_names]:
+        raise UserError(
+            f"{store.show(name)} has no '{lacking[0]}' column: run img2dataset with --caption_col"
+        )
+    rows = zip(*table.select(needed).to_pydict().values(), strict=True)
+    return [Download(str(key), caption or "", status == "success") for key, caption, status in rows]
+
+
+def _from_tar(store: Store, name: str) -> list[Download]:
+    captions: dict[str, str] = {}
+    with_image = set()
+    for key, member, tar in _members(store, name):
+        captions.setdefault(key, "")
+        if is_image_name(member.name):
+            with_image.add(key)
+        elif member.name.endswith(".txt") and (file := tar.extractfile(member)):
+            try:
+                captions[key] = file.read().decode("utf-8-sig")
+            except (UnicodeDecodeError, tarfile.TarError) as error:
+                raise UserError(f"cannot read {member.name} in {store.show(name)}: {error}") from None
+    return [Download(key, caption, key in with_image) for key, caption in captions.items()]
+
+
+def _members(store: Store, name: str) -> Iterator[tuple[str, tarfile.TarInfo, tarfile.TarFile]]:
+    """Each file with its sample's key, which ends at the first dot of its name."""
+    try:
+        with store.open(name) as file, tarfile.open(fileobj=file, mode="r:") as tar:
+            for member in filter(tarfile.TarInfo.isfile, tar):
+                folder, base = posixpath.split(posixpath.normpath(member.name))
+                yield posixpath.join(folder, base.partition(".")[0]), member, tar
+    except tarfile.TarError as error:
+        raise UserError(f"{store.show(name)} is truncated or is not a tar file: {error}") from None
+
+
+class Downloads:
+    """The planner's view: the records, and where the image of the one just read is."""
+
+    def __init__(self, folder: str) -> None:
+        self.store = Store(folder)
+        self.current_file: ImageFile | str = MISSING  # or the reason that there is none
+
+    def images(self) -> Iterator[ImageRecord]:
+        for archive in list_archives(self.store):
+            downloads = read_downloads(self.store, archive)
+            mean_size = archive.size // max(1, sum(each.succeeded for each in downloads))
+            file = ImageFile(0, archive.name, mean_size)
+            for key, caption, succeeded in downloads:
+                self.current_file = file if succeeded else NOT_DOWNLOADED
+                yield ImageRecord(
+                    key, f"{archive.name}/{key}", 0, 0, [], captions=[caption] if caption else []
+                )
+
+
+class ArchiveReader:
+    """A worker's view: an image's bytes by its key, read in place. Threads may share it."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self._lock = store, threading.Lock()
+        self._index = lru_cache(maxsize=2)(self._find_images)
+
+    def read(self, archive: str, key: str) -> bytes:
+        with self._lock:
+            place = self._index(archive).get(key)
+        if place is None:
+            raise ImageError(MISSING)
+        return self.store.fs.cat_file(self.store.path(archive), start=place.start, end=place.stop)
+
+    def _find_images(self, archive: str) -> dict[str, range]:
+        return {
+            key: range(member.offset_data, member.offset_data + member.size)
+            for key, member, _ in _members(self.store, archive)
+            if is_image_name(member.name)
+        }
