@@ -82,7 +82,9 @@ def look_up(text: str) -> Word:
     if tag == "NN" and not text.endswith(("s", "men")):
         singular = text
     else:  # "leaves" are more often of "leaf" than of "leave"
-        singular = min(singulars, key=lambda name: (name not in object_names(), name == text))
+        singular = min(
+            singulars, key=lambda name: (name not in object_names(), name == text, lexicon.get(name) != "NN")
+        )
     return Word(text, role, singular, singular != text or tag == "VBZ", "VERB" in lemmas)
 
 

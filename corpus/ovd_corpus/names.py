@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Iterable
 
-_PLAIN = str.maketrans({"_": " ", "\u2019": "'", "\u2018": "'", "\ufeff": "", "\u200b": ""})
+_PLAIN = str.maketrans({"_": " ", "\u2019": "'", "\u2018": "'", "\ufeff": "", "\u200b": "", "\0": ""})
 
 
 def normalise(name: str) -> str:

@@ -28,6 +28,7 @@ from ovd_corpus.names import normalise
 MAX_WORDS = 3  # a longer run of nouns keeps its last ones
 _TOKEN = re.compile(r"'s\b|\w+(?:-\w+|'(?!s\b)\w+)*|[^\w\s]")
 _ONE = frozenset({"a", "an", "one", "this", "another", "each", "every"})
+_MANY = frozenset({"two", "three", "four", "five", "six", "several", "many", "few", "these", "those"})
 _PERSONS = frozenset({"man", "woman", "person", "boy", "girl", "child", "guy", "lady", "someone"})
 _PREPOSITION_PARTS = frozenset({("in", "front"), ("on", "top")})
 _BEFORE_NOUNS = (DETERMINER, ADJECTIVE, PREPOSITION)
@@ -39,11 +40,11 @@ def noun_phrases(caption: str) -> list[str]:
     words = [look_up(token) for token in _TOKEN.findall(normalise(caption))]
     phrases: list[str] = []
     run: list[Word] = []
-    before, earlier_role, role, is_one = _END, EDGE, EDGE, False
+    before, earlier_role, role, opener = _END, EDGE, EDGE, ""
     for word, after in zip([*words, _END], [*words[1:], _END, _END], strict=False):
         is_object = role in (VERB, PARTICIPLE) and earlier_role not in _BEFORE_NOUNS  # "men riding horses"
         is_pair = not is_object and (before.text, word.singular) in object_pairs()
-        is_noun = word.singular and (is_pair or _is_noun(word, before, role, after, is_one))
+        is_noun = word.singular and (is_pair or _is_noun(word, before, role, after, opener))
         earlier_role = role
         if is_noun:
             if is_pair and not run:
@@ -58,7 +59,8 @@ def noun_phrases(caption: str) -> list[str]:
                 phrases.append(_phrase(run))
                 run = []
             role = VERB if word.role is NOUN else word.role
-            is_one = word.text in _ONE or (is_one and role in (ADJECTIVE, PARTICIPLE))
+            if word.text in _ONE or word.text in _MANY or role not in (ADJECTIVE, PARTICIPLE):
+                opener = word.text
         before = word
     return [phrase for phrase in phrases if len(phrase) > 1]
 
@@ -81,8 +83,8 @@ def count_concepts(captions: Iterable[str]) -> Counter[str]:
     return count_endings(Counter(phrase for caption in captions for phrase in noun_phrases(caption)))
 
 
-def _is_noun(word: Word, before: Word, role: Role, after: Word, is_one: bool) -> bool:
-    """For a word that can be one. `role` is the previous word's; `is_one`, whether "a" began its phrase."""
+def _is_noun(word: Word, before: Word, role: Role, after: Word, opener: str) -> bool:
+    """For a word that can be one. `role` is the previous word's; `opener` began the phrase: "a", "two"."""
     if (before.text, word.text) in _PREPOSITION_PARTS:
         return False
     if word.role is ADJECTIVE:  # "an orange", but not "an orange cat" or "the cat is orange"
@@ -100,14 +102,17 @@ def _is_noun(word: Word, before: Word, role: Role, after: Word, is_one: bool) ->
     if role is NOUN:  # a verb agrees with its subject, and may have an object
         if before.is_plural or after.role is DETERMINER:
             return False
-        return not word.is_plural or (not is_one and (word.role is NOUN or after.role is EDGE))
+        if not word.is_plural or opener in _ONE:
+            return not word.is_plural
+        return word.role is NOUN or opener in _MANY or after.role in (EDGE, JOINER, PARTICIPLE, VERB)
     if role in _BEFORE_NOUNS or role is PARTICIPLE:
         return before.text != "that" or not word.is_plural
     if after.role is DETERMINER:
         return False
     if role is TO:
         return word.is_plural or (word.role is NOUN and after.role is not NOUN) or before.text != "to"
-    return word.role is NOUN or (role in (JOINER, EDGE) and not word.is_plural)
+    is_thing = not word.is_plural or word.singular in object_names()  # "and bears", but not "and smiles"
+    return word.role is NOUN or (role in (JOINER, EDGE) and is_thing)
 
 
 def _is_modified(word: Word) -> bool:

@@ -1,4 +1,4 @@
-"""Deciding what a run's output depends on, and refusing to mix it with work that depended on something else."""
+"""Deciding what a run's output depends on, and refusing to mix it with work that depended on other things."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path

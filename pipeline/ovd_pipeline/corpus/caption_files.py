@@ -92,7 +92,7 @@ def _tsv_captions(file: BinaryIO, piece: Piece) -> Iterator[str]:
         file.seek(piece.span.start - 1)
         start = piece.span.start - 1 + len(file.readline())
     for place, cells in _tsv_rows(file, piece.path, start, piece.span.stop):
-        if len(cells) != width:
+        if len(cells) < width or any(cells[width:]):
             problem = f"expected {width} columns with a tab between them, found {len(cells)}"
         elif not has_header and not _ADDRESS.match(cells[1 - column]):
             problem = f"expected a URL in column {2 - column}, found '{cells[1 - column][:60]}'"

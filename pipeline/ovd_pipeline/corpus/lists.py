@@ -12,6 +12,7 @@ from ovd_manifests.store import Store
 from ovd_pipeline.datasets.selection import MAX_NAME_LENGTH
 
 _COUNT = re.compile(r"\d{1,15}(\.0*)?")
+_NO_ENTRY = re.compile(r"[\s,;]*|#\s.*|sep=.")  # blank, a comment, or a spreadsheet's hint
 _HEADERS = {"name", "concept", "noun", "word"}
 
 
@@ -27,7 +28,9 @@ def read_list(path: str) -> ConceptList:
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
     lines = [
-        (number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip(" \t,;")
+        (number, line.strip())
+        for number, line in enumerate(text.splitlines(), 1)
+        if not _NO_ENTRY.fullmatch(line)
     ]
     mentions, without_letters = Counter[str](), 0
     for number, line in lines:
