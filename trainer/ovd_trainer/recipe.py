@@ -17,14 +17,14 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Rate = Annotated[float, Meta(ge=0, lt=1)]
 
 
-class BackboneSettings(Settings):
+class BackboneSettings(Settings, frozen=True):
     name: str = "swin-t"  # swin-t, swin-b, swin-l, or one of timm's ResNets, such as resnet50.a1_in1k
     pretrained: bool = True
     frozen_stages: Annotated[int, Meta(ge=0, le=4)] = 0  # from 1, the stem is frozen too
     drop_path: Rate = 0.2  # Swin only
 
 
-class DetrSettings(Settings, tag_field="kind", tag="deformable_detr"):
+class DetrSettings(Settings, frozen=True, tag_field="kind", tag="deformable_detr"):
     backbone: BackboneSettings = field(default_factory=BackboneSettings)
     width: Annotated[int, Meta(ge=32, multiple_of=32)] = 256
     heads: Positive = 8
@@ -46,7 +46,7 @@ class DetrSettings(Settings, tag_field="kind", tag="deformable_detr"):
             raise ValueError(f"`heads` ({self.heads}) must divide `width` ({self.width})")
 
 
-class AugmentSettings(Settings):
+class AugmentSettings(Settings, frozen=True):
     flip: Share = 0.5
     short_sides: Annotated[tuple[Side, ...], Meta(min_length=1)] = tuple(range(480, 801, 32))
     max_side: Side = 1333
@@ -54,12 +54,12 @@ class AugmentSettings(Settings):
     jitter: tuple[Weight, Weight] | None = None  # instead: large-scale jitter within a square of max_side
 
 
-class DataSettings(Settings):
+class DataSettings(Settings, frozen=True):
     repeat_threshold: Share = 0.0  # repeat images with a class that is in less than this share of images
     shuffle_megabytes: Positive = 128  # how much of the shards each stream shuffles at a time
 
 
-class LabelSettings(Settings):
+class LabelSettings(Settings, frozen=True):
     captions: Count = 16
     prompts: Count = 4
     keep: Positive | None = None  # each object keeps only this many of those labels
@@ -72,7 +72,7 @@ class LabelSettings(Settings):
             raise ValueError("`captions` and `prompts` cannot both be 0")
 
 
-class NegativeSettings(Settings):
+class NegativeSettings(Settings, frozen=True):
     shared_images: Positive = 64  # images whose targets are negatives for one another
     sampled_classes: Count = 0  # further classes for each such group, by the root of their image count
     bank_size: Count = 200
@@ -80,7 +80,7 @@ class NegativeSettings(Settings):
     ignore_same_class: bool = True  # an object's query is not pushed away from other labels of its class
 
 
-class OptimizerSettings(Settings):
+class OptimizerSettings(Settings, frozen=True):
     kind: Literal["adamw", "sgd"] = "adamw"
     lr: Weight = 2e-4
     slow_lr_factor: Weight = 0.1  # for the backbone, and whatever else the detector names as slow
@@ -93,14 +93,14 @@ class OptimizerSettings(Settings):
     decay_steps: tuple[Count, ...] = (65_000,)  # `step` divides the rate by ten after each
 
 
-class InferenceSettings(Settings):
+class InferenceSettings(Settings, frozen=True):
     short_side: Side = 800
     max_side: Side = 1333
     detections: Positive = 300  # for each image
     ensemble: Literal["logits", "embeddings"] = "logits"  # `embeddings` rescales the prompts' mean to unit
 
 
-class RunSettings(Settings):
+class RunSettings(Settings, frozen=True):
     """How the work is carried out. These may change when a run resumes."""
 
     micro_batch: Positive = 4  # the most images on a device at once
@@ -113,7 +113,7 @@ class RunSettings(Settings):
     evaluate_every: Positive = 5000
 
 
-class Recipe(Settings):
+class Recipe(Settings, frozen=True):
     text_encoder: str | None = None  # which one the shards must have; any, if null
     seed: Count = 0
     steps: Positive = 80_000

@@ -79,12 +79,9 @@ class Negatives:
         weights = self.weights.copy()
         weights[texts.classes] = 0
         rng, classes = seeded(self.seed, "negatives", step, group), []
-        if available := np.count_nonzero(weights):
-            classes = (
-                np.random.default_rng(rng.getrandbits(64))
-                .choice(len(weights), min(count, available), replace=False, p=weights / weights.sum())
-                .tolist()
-            )
+        if count := min(count, int(np.count_nonzero(weights))):
+            draws = np.random.default_rng(rng.getrandbits(64))
+            classes = draws.choice(len(weights), count, replace=False, p=weights / weights.sum()).tolist()
         return Labels.join([texts, self.bank, self.labeller.draw_prompts(classes, rng)])
 
     def _place_objects(self, batch: Batch, columns: Labels) -> tuple[np.ndarray, np.ndarray]:

@@ -101,7 +101,7 @@ class Swin(nn.Module):
     def __init__(self, width: int, depths: Sequence[int], drop_path: float) -> None:
         super().__init__()
         self.patches, self.patch_norm = nn.Conv2d(3, width, PATCH, PATCH), nn.LayerNorm(width)
-        rates = torch.linspace(0, drop_path, sum(depths)).split(list(depths))
+        rates = torch.linspace(0, drop_path, sum(depths), device="cpu").split(list(depths))
         self.stages = nn.ModuleList(Stage(width << n, each.tolist(), n > 0) for n, each in enumerate(rates))
         self.output_norms = nn.ModuleList(nn.LayerNorm(width << n) for n in range(1, len(depths)))
 

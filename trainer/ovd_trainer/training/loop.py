@@ -69,7 +69,7 @@ def _steps(
                 ranks.on_first(lambda: state.save(out))
                 return
             losses = {f"loss/{name}": loss for name, loss in accumulate(state, module, data, ranks).items()}
-            figures = losses | {"loss/total": sum(losses.values()), "optimizer/norm": state.optimizer.clip()}
+            figures = losses | {"optimizer/norm": state.optimizer.clip()}
             values = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
             _check_finite(values, state.step + 1, out)
             rate = learning_rate(recipe.optimizer, state.step, recipe.steps)

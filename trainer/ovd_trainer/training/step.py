@@ -81,8 +81,9 @@ def accumulate(state: State, module: nn.Module, data: StepData, ranks: Ranks) ->
         with module.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
             with mixed_precision(ranks.device, state.recipe.run):
                 losses = module(loaded.batch.to(ranks.device), vocabulary.to(ranks.device))
-            (sum(losses.values()) * ranks.size).backward()  # DDP averages, where a sum is wanted
-        for name, loss in losses.items():
+            total = torch.stack(list(losses.values())).sum()
+            (total * ranks.size).backward()  # DDP averages, where a sum is wanted
+        for name, loss in (losses | {"total": total}).items():
             parts[name].append(loss.detach())
     return _add_up(parts, ranks)
 

@@ -5,7 +5,6 @@ float32 `locations` [images, queries, heads, levels, points, (x, y)], from 0 to 
 `weights` [images, queries, heads, levels, points]. They return [images, queries, heads x channels].
 """
 
-import warnings
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,8 +18,6 @@ from ovd_trainer.models.base import full_precision
 HAS_TRITON = find_spec("triton") is not None
 if HAS_TRITON:
     from ovd_trainer.models.detr.sampling_triton import sample_fused
-
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
 def sample(values: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
@@ -84,6 +81,7 @@ class _SparseProduct(torch.autograd.Function):
         gradient, shape = gradients[0].contiguous(), (len(rows), len(table))
         starts = torch.arange(len(rows) + 1, dtype=rows.dtype) * rows.shape[1]
         matrix = scipy.sparse.csr_array((shares.numpy().ravel(), rows.numpy().ravel(), starts.numpy()), shape)
-        pattern = torch.sparse_csr_tensor(starts, rows.ravel(), shares.ravel(), shape, check_invariants=False)
-        products = torch.sparse.sampled_addmm(pattern, gradient, table.T, beta=0)
-        return torch.from_numpy(matrix.T @ gradient.numpy()), None, products.values().view_as(shares)
+        with torch.enable_grad():
+            mixed = F.embedding_bag(rows, table, per_sample_weights=shares.requires_grad_(), mode="sum")
+        (by_share,) = torch.autograd.grad(mixed, shares, gradient)
+        return torch.from_numpy(matrix.T @ gradient.numpy()), None, by_share

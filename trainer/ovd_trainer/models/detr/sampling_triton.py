@@ -2,6 +2,8 @@
 
 A program handles a block of queries for one head of one image, and sums in float32.
 """
+# Triton reads a kernel's annotations as part of its program, so only constants have them.
+# mypy: allow-untyped-defs
 
 from typing import Any
 
@@ -15,9 +17,9 @@ BLOCK_ELEMENTS = 1024  # queries x channels in a program: with four warps, 16 by
 
 @triton.jit
 def _block(
-    tokens: int, queries: int, HEADS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
+    tokens, queries, HEADS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr,
     LANES: tl.constexpr,
-) -> Any:  # fmt: skip
+):  # fmt: skip
     """This program's (image, query, head) rows, where its head's values begin, and what is in range."""
     image, head = (tl.program_id(1) // HEADS).to(tl.int64), tl.program_id(1) % HEADS
     query, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, LANES)[None, :]
@@ -28,7 +30,7 @@ def _block(
 
 
 @triton.jit
-def _axis(location: Any, side: Any) -> Any:
+def _axis(location, side):
     """The cell before a sample, and how far beyond it the sample lies."""
     place = location * side - 0.5
     before = tl.floor(place)
@@ -36,17 +38,17 @@ def _axis(location: Any, side: Any) -> Any:
 
 
 @triton.jit
-def _corner(x: Any, y: Any, width: Any, height: Any, first: Any, STRIDE: tl.constexpr) -> Any:
+def _corner(x, y, width, height, first, STRIDE: tl.constexpr):
     inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
     return ((first + y * width + x) * STRIDE)[:, None], inside[:, None]
 
 
 @triton.jit
 def forward_kernel(
-    values: Any, levels: Any, locations: Any, weights: Any, output: Any, tokens: int, queries: int,
+    values, levels, locations, weights, output, tokens, queries,
     HEADS: tl.constexpr, CHANNELS: tl.constexpr, LEVELS: tl.constexpr, POINTS: tl.constexpr,
     ROWS: tl.constexpr, LANES: tl.constexpr,
-) -> None:  # fmt: skip
+):  # fmt: skip
     row, own, origin, live, wanted = _block(tokens, queries, HEADS, CHANNELS, ROWS, LANES)
     total = tl.zeros((ROWS, LANES), tl.float32)
     for level in range(LEVELS):
@@ -68,11 +70,11 @@ def forward_kernel(
 
 @triton.jit
 def backward_kernel(
-    values: Any, levels: Any, locations: Any, weights: Any, output_gradient: Any, value_gradient: Any,
-    location_gradient: Any, weight_gradient: Any, tokens: int, queries: int,
+    values, levels, locations, weights, output_gradient, value_gradient,
+    location_gradient, weight_gradient, tokens, queries,
     HEADS: tl.constexpr, CHANNELS: tl.constexpr, LEVELS: tl.constexpr, POINTS: tl.constexpr,
     ROWS: tl.constexpr, LANES: tl.constexpr,
-) -> None:  # fmt: skip
+):  # fmt: skip
     row, own, origin, live, wanted = _block(tokens, queries, HEADS, CHANNELS, ROWS, LANES)
     gradient = tl.load(output_gradient + own, wanted, 0.0).to(tl.float32)
     for level in range(LEVELS):

@@ -1,0 +1,37 @@
+import pytest
+
+from ovd_corpus.clip_files import clip_reference
+from ovd_corpus.prompts import BEST_TEMPLATES, embed_mean_prompt
+from ovd_corpus.text_encoder import TextEncoder
+from ovd_manifests.store import Store
+from ovd_trainer.training.loop import train
+from tests.trainer.samples import CPU, NAMES, random_records, tiny_recipe, write_shards
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """Eleven images in three uneven shards."""
+    return write_shards(tmp_path_factory.mktemp("shards"), random_records(11), [7, 1, 3])
+
+
+@pytest.fixture(scope="session")
+def clip_shards(tmp_path_factory, tiny_clip):
+    """Five images, with prompts from a text encoder that can be loaded."""
+    # A random encoder heeds the template more than the name, so every prompt here is their ensemble.
+    means = embed_mean_prompt(TextEncoder.load(tiny_clip, precision="float32"), NAMES, BEST_TEMPLATES)
+    prompts = means[:, None].repeat(len(BEST_TEMPLATES), axis=1)
+    folder, records = tmp_path_factory.mktemp("clip-shards"), random_records(5, captions=0, seed=1)
+    return write_shards(folder, records, encoder=clip_reference(tiny_clip), prompts=prompts)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, clip_shards):
+    """A run that has learnt `clip_shards`."""
+    out = tmp_path_factory.mktemp("run")
+    recipe = tiny_recipe(
+        "steps=200", "run.micro_batch=4", "model.dropout=0", "augment={short_sides: [64], crop: 0, flip: 0}",
+        "negatives={shared_images: 4, sampled_classes: 4}", "optimizer={lr: 0.005, warmup_steps: 10}",
+        "model.logit_scale=60", "test.ensemble=embeddings",
+    )  # fmt: skip
+    assert train(recipe, clip_shards, Store(out), CPU, clip_shards)
+    return out
