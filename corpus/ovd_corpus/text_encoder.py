@@ -81,6 +81,11 @@ class TextEncoder:
         position = {sequence: index for index, sequence in enumerate(sequences)}
         return embeddings.cpu().numpy()[[position[tokens[text]] for text in texts]]
 
+    def encode_groups(self, groups: Sequence[Sequence[str]]) -> list[np.ndarray]:
+        """An array for each group of texts, all embedded together."""
+        embeddings = self.encode([text for group in groups for text in group])
+        return np.split(embeddings, np.cumsum([len(group) for group in groups])[:-1])
+
     def _tokenize(self, text: str) -> tuple[int, ...]:
         body, room = self.tokenizer.encode(text), self.tower.context_length - 2
         self.truncated += len(body) > room

@@ -1,6 +1,6 @@
 """Deciding what a run's output depends on, and refusing to mix it with work that depended on other things."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,6 @@ from ovd_pipeline.task import Hardware, even_unit_size
 
 # Settings that shape the data are covered by the plan's fingerprints instead.
 _SHARD_KEYS = ("command", "text_encoder", "mean_prompt", "shard_images", "exif", "benchmark")
-_MODELS: dict[str, tuple[Callable[[str], ModelRef], Callable[[str, str], Path]]] = {
-    "captioner": (captioner_reference, captioner_folder),
-    "text_encoder": (clip_reference, clip_folder),
-}
 
 
 def run_settings(spec: Spec, with_captions: bool) -> dict[str, Any]:
@@ -80,20 +76,21 @@ def _changes(
 
 def fetch_model(role: str, name: str, pinned: ModelRef | None = None) -> ModelRef:
     """Have a model's files here before any worker starts, at the revision that earlier work used."""
-    reference, folder = _MODELS[role]
-    if pinned is None:
-        return reference(name)
-    if not Path(pinned.name).is_absolute():
-        folder(pinned.name, pinned.revision)
-    elif reference(name) != pinned:
+    reference = captioner_reference if role == "captioner" else clip_reference
+    if pinned and not Path(pinned.name).is_absolute():
+        (captioner_folder if role == "captioner" else clip_folder)(pinned.name, pinned.revision)
+        return pinned
+    current = reference(name)
+    if pinned and current != pinned:
         raise UserError(f"the {role} in {name} has changed since this run began: use another --out")
-    return pinned
+    return current
 
 
 def choose_units(spec: Spec, plan: Plan, with_captions: bool, hardware: Hardware) -> dict[str, int]:
     """Sizes that take about a minute at most. They depend on the hardware, but not on --workers."""
     scale = 512 if hardware.gpus else hardware.threads
-    objects = spec.unit_objects or even_unit_size(plan.objects, 16 * scale, hardware.workers, least=4)
+    most = (16 if spec.select == "none" else 8) * scale
+    objects = spec.unit_objects or even_unit_size(plan.objects, most, hardware.workers, least=4)
     shard_objects = min(8192, 128 * scale) if with_captions and not spec.shard_images else 0
     classes = min(8192, 512 * scale) // (8 if spec.mean_prompt else 1)
     return {

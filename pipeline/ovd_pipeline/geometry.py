@@ -18,13 +18,17 @@ def clip_box(box: Box, width: int, height: int) -> Box:
     return float(left), float(top), float(right - left), float(bottom - top)
 
 
-def crop_with_margin(image: Image.Image, box: Box, margin: float) -> Image.Image:
-    """The box, grown on each side by `margin` times its width or height, as far as the image goes."""
+def crop_window(box: Box, size: tuple[int, int], margin: float) -> tuple[int, int, int, int]:
+    """The corners of the box grown on each side by `margin` times its width or height, within the image."""
     x, y, width, height = box
     grown = x - margin * width, y - margin * height, width * (1 + 2 * margin), height * (1 + 2 * margin)
-    x, y, width, height = (round(value, 6) for value in clip_box(grown, *image.size))
-    left, top = min(math.floor(x), image.width - 1), min(math.floor(y), image.height - 1)
-    return image.crop((left, top, max(left + 1, math.ceil(x + width)), max(top + 1, math.ceil(y + height))))
+    x, y, width, height = (round(value, 6) for value in clip_box(grown, *size))
+    left, top = min(math.floor(x), size[0] - 1), min(math.floor(y), size[1] - 1)
+    return left, top, max(left + 1, math.ceil(x + width)), max(top + 1, math.ceil(y + height))
+
+
+def crop_with_margin(image: Image.Image, box: Box, margin: float) -> Image.Image:
+    return image.crop(crop_window(box, image.size, margin))
 
 
 def overlapping_pairs(boxes: list[Box], threshold: float) -> list[tuple[int, int]]:

@@ -11,6 +11,7 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import MANIFEST, Manifest, damaged_files, read_manifest
 from ovd_manifests.store import Store
 from ovd_pipeline import claims
+from ovd_pipeline.class_means import store_class_means
 from ovd_pipeline.datasets.spec import Spec
 from ovd_pipeline.finish import finish_output
 from ovd_pipeline.ledger import WORK, Claim, Ledger, Receipt, clean_up
@@ -62,6 +63,8 @@ def run_job(
         for role, pinned in ledger.claim.models.items():
             if role != "captioner" or tasks[0].unfinished():
                 claims.fetch_model(role, settings[role], pinned)
+        if with_captions and spec.select == "clip" and tasks[0].unfinished():
+            store_class_means(context, plan, runner)
         if not run_in_turn(runner, tasks, part):
             return None
         return finish_output(ledger, tasks, plan, settings, seconds)

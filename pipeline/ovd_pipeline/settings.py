@@ -21,7 +21,7 @@ class CaptionSettings(Settings, frozen=True, kw_only=True):
     prefix: Literal["name", "contains", "none"] = "name"
     weed: bool = True  # keep out talk about the picture, and lettering
     select: Literal["none", "clip"] = "none"
-    candidates: Annotated[float, Meta(ge=1, le=16)] = 4  # with `select`, samples drawn for each one kept
+    candidates: Annotated[float, Meta(ge=1, le=16)] = 6  # with `select`, samples drawn for each one kept
     captions_per_object: Annotated[int, Meta(ge=1, le=128)] = 16
     margin: Annotated[float, Meta(ge=0, le=10)] = 0.2  # of the box's width and height, on each side
     max_tokens: Annotated[int, Meta(ge=2, le=72)] = 20  # after the name

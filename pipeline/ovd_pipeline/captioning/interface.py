@@ -1,15 +1,21 @@
-"""What the sampler needs from a captioner."""
+"""What the sampler needs from a captioner. A class of the user's own implements the same."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 
 
+class Request(NamedTuple):
+    pixels: Any  # from `prepare`
+    name: str
+    opening: str  # how the answer must begin, such as " A cup"; empty for free syntax
+
+
 class Decoding(Protocol):
-    """A batch of crops whose prompts have been read. Each call gives next-token logits, [rows, vocabulary]."""
+    """Crops whose prompts have been read. Each call gives next-token logits, [rows, vocabulary]."""
 
     def restart(self) -> torch.Tensor:
         """Go back to the end of the prompts: a row for each crop."""
@@ -19,16 +25,12 @@ class Decoding(Protocol):
 
 
 class Captioner(Protocol):
-    vocabulary: Sequence[str]  # each token's text; empty for special tokens
+    tokenizer: Any  # one of transformers'
     end_tokens: Sequence[int]
+    max_crops: int | None  # how many `start` can take at once; None for any number
 
-    def prepare(self, crop: Image.Image) -> np.ndarray:
-        """A crop's pixels as the model takes them. Runs on a background thread."""
+    def prepare(self, crop: Image.Image) -> Any:
+        """A crop as the model takes it. Runs on a background thread."""
 
-    def start(self, pixels: Sequence[np.ndarray], openings: Sequence[str], rows: int, steps: int) -> Decoding:
-        """Read the crops and prompts, with each answer begun. A crop will have at most `rows` rows."""
-
-    def decode(self, tokens: list[int]) -> str: ...
-
-    def release(self) -> None:
-        """Free whatever memory is kept between batches."""
+    def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:
+        """Read the crops and prompts. Each crop will have at most `rows` rows, for `steps` steps."""

@@ -13,6 +13,35 @@ _CUT_OFF = re.compile(
 )
 # Without a full stop, these too show that more was to come.
 _UNFINISHED = re.compile(r"\b(in|on|at|to|for|from|by|near|is|are|has|have|that|his|her)$", re.I)
+_PICTURE_TALK = re.compile(
+    r"\b(?:the|this) (?:image|picture|photo(?:graph)?|frame|shot|scene)\b(?! frame| of)"
+    r"|\b(?:back|fore)ground\b|\bin the bottom\W*$",
+    re.I,
+)
+# Words that are never sampled. They describe the picture or quote lettering, which small captioners invent.
+# Left and right go too: they nearly always place the object in the crop, and training flips images.
+_WEEDS = re.compile(
+    r'.*["\u201c\u201d].*| [\'\u2018]| ?(?:blur\w*|backgrounds?|foreground|backdrop)'
+    r"| (?:focus|unfocused|pixel\w*|images?|left|right|visible|shown|depicted|pictured"
+    r"|says?|saying|reads|written|writing|words?|text|letters?|lettering|label+ed|(?:en)?titled?)",
+    re.I | re.S,
+)
+
+
+def is_weed(token: str) -> bool:
+    return bool(_WEEDS.fullmatch(token))
+
+
+def talks_about_picture(continuation: str) -> bool:
+    return bool(_PICTURE_TALK.search(continuation))
+
+
+def naming_pattern(name: str) -> re.Pattern[str]:
+    """Finds the name as whole words, singular or plural, without its qualifier."""
+    words = re.findall(r"\w+", name.partition(" (")[0]) or [name]
+    stem = re.sub(r"(?:ies|y|(?<=[^su])s)$", "", words[-1]) if len(words[-1]) > 3 else words[-1]
+    joined = r"[\W_]?".join(map(re.escape, [*words[:-1], stem]))
+    return re.compile(rf"(?<!\w){joined}(?:y|ies|e?s)?(?!\w)", re.I)
 
 
 def answer_opening(name: str) -> str:

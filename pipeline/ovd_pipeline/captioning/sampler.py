@@ -6,15 +6,21 @@ leaves the batch when it ends, and a crop's other samples leave as soon as it ha
 
 import hashlib
 import math
-import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ovd_pipeline.captioning.interface import Captioner, Decoding
-from ovd_pipeline.captioning.phrases import answer_opening, ends_sentence, is_finished, repeat_key
+from ovd_pipeline.captioning.interface import Captioner, Decoding, Request
+from ovd_pipeline.captioning.phrases import (
+    answer_opening,
+    is_finished,
+    naming_pattern,
+    repeat_key,
+    talks_about_picture,
+)
+from ovd_pipeline.captioning.vocabulary import Vocabulary
 from ovd_pipeline.settings import CaptionSettings
 
 OVERSAMPLING = 1.5  # about a quarter of samples overrun the token cap or repeat another
@@ -24,7 +30,7 @@ CHUNK = 32
 class Crop(NamedTuple):
     key: str  # identifies the object, and so seeds its samples
     name: str
-    pixels: np.ndarray
+    pixels: Any  # from the captioner's `prepare`
 
 
 class _Collection:
@@ -33,7 +39,8 @@ class _Collection:
     def __init__(self, crop: Crop, settings: CaptionSettings) -> None:
         digest = hashlib.sha256(f"{settings.seed}/{crop.key}".encode()).digest()
         self.random = np.random.default_rng(int.from_bytes(digest[:16]))
-        self.prefix = crop.name if settings.prefix == "name" else ""
+        self.prefix, self.weed = crop.name if settings.prefix == "name" else "", settings.weed
+        self.naming = naming_pattern(crop.name) if settings.prefix == "contains" else None
         self.seen = {repeat_key(article + crop.name) for article in ("", "a", "an", "the")}
         self.captions: list[str] = []
 
@@ -41,6 +48,10 @@ class _Collection:
         caption = " ".join((self.prefix + continuation).split())
         key = repeat_key(caption)
         if key in self.seen or not is_finished(continuation):
+            return False
+        if (self.weed and talks_about_picture(continuation)) or (
+            self.naming and not self.naming.search(caption)
+        ):
             return False
         self.seen.add(key)
         self.captions.append(caption)
@@ -50,69 +61,64 @@ class _Collection:
 class Sampler:
     def __init__(self, captioner: Captioner, settings: CaptionSettings) -> None:
         self.captioner, self.settings = captioner, settings
-        self.max_samples = max(4, math.ceil(OVERSAMPLING * settings.captions_per_object))
-        vocabulary = captioner.vocabulary
-        self.is_end = np.isin(np.arange(len(vocabulary)), captioner.end_tokens)
-        self.is_break = np.array([not text or "\n" in text for text in vocabulary]) & ~self.is_end
-        may_close = np.array([bool(re.search(r"[.!?\"\u201d)]", text)) for text in vocabulary])
-        self.may_end = may_close | self.is_end | self.is_break
-        # The name must stay a word of its own: "cup" may not grow into "cupcake".
-        opener = r" \w|,$" if settings.prefix == "name" else r" ?\w"
-        self.cannot_open = torch.tensor([not re.match(opener, text) for text in vocabulary])
+        self.vocabulary = Vocabulary(captioner.tokenizer, captioner.end_tokens, settings)
+        self.enough = self.most = settings.captions_per_object
+        self.max_samples = max(4, math.ceil(OVERSAMPLING * self.enough))
+        if settings.select != "none":
+            self.most = self.max_samples = max(self.max_samples, math.ceil(settings.candidates * self.enough))
+
+    def caption(self, crops: Sequence[Crop]) -> list[list[str]]:
+        """Up to `captions_per_object` captions for each crop; with `select`, all the candidates."""
+        size = self.captioner.max_crops or max(1, len(crops))
+        return [
+            each for start in range(0, len(crops), size) for each in self._batch(crops[start : start + size])
+        ]
 
     @torch.no_grad()
-    def caption(self, crops: Sequence[Crop]) -> list[list[str]]:
-        """Up to `captions_per_object` captions for each crop."""
-        settings = self.settings
-        collections = [_Collection(crop, settings) for crop in crops]
-        openings = [answer_opening(each.prefix) if each.prefix else "" for each in collections]
-        pixels = [crop.pixels for crop in crops]
-        decoding = self.captioner.start(pixels, openings, self.max_samples, settings.max_tokens)
-        missing = np.full(len(crops), settings.captions_per_object)
-        for number in range(settings.max_rounds):
-            # A crop that is still short has shown that few of its samples count, so each retry draws more.
-            samples = np.minimum(self.max_samples, 4 * missing * 2 ** min(number // 2, 8))
-            self._round(decoding, collections, samples, missing)
-            if not missing.any():
+    def _batch(self, crops: Sequence[Crop]) -> list[list[str]]:
+        collections = [_Collection(crop, self.settings) for crop in crops]
+        requests = [
+            Request(crop.pixels, crop.name, answer_opening(crop.name) if each.prefix else "")
+            for crop, each in zip(crops, collections, strict=True)
+        ]
+        decoding = self.captioner.start(requests, self.max_samples, self.settings.max_tokens)
+        room, samples = np.full(len(crops), self.most), np.full(len(crops), self.max_samples)
+        for number in range(self.settings.max_rounds):
+            self._round(decoding, collections, samples, room)
+            room = np.maximum(0, [self.enough - len(each.captions) for each in collections])
+            if not room.any():
                 break
+            # A crop that is still short has shown that few of its samples count, so each retry draws more.
+            samples = np.minimum(self.max_samples, room * 3 * 2 ** min(number, 8))
         return [each.captions for each in collections]
 
     def _round(
-        self, decoding: Decoding, collections: list[_Collection], samples: np.ndarray, missing: np.ndarray
+        self, decoding: Decoding, collections: list[_Collection], samples: np.ndarray, room: np.ndarray
     ) -> None:
-        steps, size = self.settings.max_tokens, len(self.is_end)
+        steps, vocabulary = self.settings.max_tokens, self.vocabulary
         draws = np.concatenate(
             [c.random.random((n, steps)) for c, n in zip(collections, samples, strict=True)]
         )
         owners = np.repeat(np.arange(len(collections)), samples)
         history = np.zeros((len(owners), steps), np.int64)
         live, rows = np.arange(len(owners)), owners
-        logits = decoding.restart()
-        logits = logits.masked_fill(self.cannot_open.to(logits.device), -math.inf)
+        logits = decoding.restart().clone()
         for step in range(steps):
+            logits = vocabulary.restrict(logits, is_first=step == 0)
             tokens = history[live, step] = draw_tokens(logits, rows, draws[live, step], self.settings)
             going = np.ones(len(live), bool)
-            for index in np.flatnonzero(self.may_end[tokens]):
+            for index in np.flatnonzero(vocabulary.may_end[tokens]):
                 owner = owners[live[index]]
-                text = self._text_if_ended(history[live[index], : step + 1].tolist())
+                text = vocabulary.text_if_ended(history[live[index], : step + 1].tolist())
                 going[index] = text is None
-                if text and missing[owner]:
-                    missing[owner] -= collections[owner].offer(text)
-            going &= missing[owners[live]] > 0
+                if text and room[owner]:
+                    room[owner] -= collections[owner].offer(text)
+            going &= room[owners[live]] > 0
             if step + 1 == steps or not going.any():
                 return
             live = live[going]
-            branches, rows = np.unique(rows[going] * size + tokens[going], return_inverse=True)
-            logits = decoding.step(branches // size, branches % size)
-
-    def _text_if_ended(self, tokens: list[int]) -> str | None:
-        """None while the sample goes on, and empty if it broke off."""
-        if self.is_break[tokens[-1]]:
-            return ""
-        if self.is_end[tokens[-1]]:
-            return self.captioner.decode(tokens[:-1]).rstrip()
-        text = self.captioner.decode(tokens).rstrip()
-        return text if ends_sentence(text) else None
+            branches, rows = np.unique(rows[going] * vocabulary.size + tokens[going], return_inverse=True)
+            logits = decoding.step(*np.divmod(branches, vocabulary.size))
 
 
 def draw_tokens(

@@ -55,20 +55,32 @@ AttentionInterface.register(ATTENTION, tree_attention)
 
 
 class SharedPromptDecoder:
-    """A `Decoding` over a Llama-style model, reused from batch to batch.
+    """A `Decoding` over a causal language model (Llama, Qwen2, GPT-2), reused from batch to batch.
 
-    With `static`, steps are padded to a few shapes, and on a GPU each shape is captured as a CUDA graph.
+    On a GPU its layers are compiled, and steps are padded to a few shapes, each captured as a CUDA graph.
     """
 
-    def __init__(self, model: Any, head: nn.Module, static: bool) -> None:
-        self.model, self.head, self.static = model, head, static
+    def __init__(self, model: Any, head: nn.Module) -> None:
+        self.model, self.head, self.static = model, head, model.device.type == "cuda"
         model.config._attn_implementation = ATTENTION
-        self.groups = model.config.num_attention_heads // model.config.num_key_value_heads
+        self.attentions = [
+            module for module in model.modules() if type(module).__name__.endswith("Attention")
+        ]
+        self.key_heads = getattr(model.config, "num_key_value_heads", model.config.num_attention_heads)
+        self.groups = model.config.num_attention_heads // self.key_heads
         self.crops = self.capacity = 0
         self.graphs = GraphCache()
+        self.visible = torch.empty(0)  # [rows, columns]: which of its crop's cache each row attends to
+        if model.device.type == "cuda":
+            self.compile()
 
-    def start(self, prompts: Sequence[torch.Tensor], rows: int, steps: int) -> "SharedPromptDecoder":
-        """Read each crop's prompt, given as embeddings [tokens, width]. Nothing is padded."""
+    def start(
+        self, prompts: Sequence[torch.Tensor], rows: int, steps: int, positions: torch.Tensor | None = None
+    ) -> "SharedPromptDecoder":
+        """Read each crop's prompt, given as embeddings [tokens, width]. Nothing is padded.
+
+        `positions`, [axes, all the tokens], is for models that do not just count them.
+        """
         self.lengths, self.max_lanes = np.array([len(prompt) for prompt in prompts]), rows
         self._reserve(len(prompts), int(self.lengths.max()) + rows * steps)
         owners = np.repeat(np.arange(len(prompts)), self.lengths)
@@ -77,8 +89,13 @@ class SharedPromptDecoder:
             *map(self._tensor, (owners, lanes, lanes, _grid(owners, lanes, len(prompts), longest)))
         )
         causal = torch.ones(1, longest, longest, dtype=torch.bool, device=self.model.device).tril()
-        states = self._forward(torch.cat(list(prompts)), layout.lanes, layout, causal)
-        self.first_logits = self.head(states[self._tensor(self.lengths.cumsum() - 1)])
+        positions, last = (
+            layout.lanes if positions is None else positions,
+            self._tensor(self.lengths.cumsum() - 1),
+        )
+        states = self._forward(torch.cat(list(prompts)), positions, layout, causal)
+        self.first_logits = self.head(states[last])
+        self.next_positions = positions.view(-1, len(owners))[0, last].cpu().numpy() + 1
         return self
 
     def restart(self) -> torch.Tensor:
@@ -90,7 +107,7 @@ class SharedPromptDecoder:
     def step(self, parents: np.ndarray, tokens: np.ndarray) -> torch.Tensor:
         owners = self.owners = self.owners[parents]
         lanes, count = _places(owners), len(owners)
-        columns, positions = self.used[owners] + lanes, self.lengths[owners] + self.depth
+        columns, positions = self.used[owners] + lanes, self.next_positions[owners] + self.depth
         self.used += np.bincount(owners, minlength=len(self.used))
         self.depth += 1
         rows = np.stack([parents, tokens, positions, owners, lanes, columns])
@@ -122,7 +139,7 @@ class SharedPromptDecoder:
         mask = torch.zeros_like(hidden, dtype=embeddings.dtype).masked_fill_(hidden, -torch.inf)
         output = self.model(
             inputs_embeds=embeddings[:, None],
-            position_ids=positions[:, None],
+            position_ids=positions[..., None],
             attention_mask=mask,
             use_cache=False,
             layout=layout,
@@ -130,27 +147,28 @@ class SharedPromptDecoder:
         return output.last_hidden_state[:, 0]
 
     def _reserve(self, crops: int, columns: int) -> None:
-        """The caches only grow, since captured graphs hold their addresses."""
+        """Keep the caches while they fit and are half used: captured graphs hold their addresses."""
         if (
-            crops <= self.crops
+            crops <= self.crops < 2 * crops
             and columns < self.capacity
             and self.crops * self.max_lanes <= len(self.visible)
         ):
             return
-        self.release()
+        self.graphs, self.crops = GraphCache(), 0
+        for attention in self.attentions:  # freed first, so that old and new are never held together
+            attention.tree_keys = attention.tree_values = None
         capacity = _round_up(columns + 16, 64)
         like = self.model.get_input_embeddings().weight
-        for layer in self.model.layers:
-            attention = layer.self_attn
-            shape = crops, self.model.config.num_key_value_heads, capacity, attention.head_dim
+        for attention in self.attentions:
+            shape = crops, self.key_heads, capacity, attention.head_dim
             attention.tree_keys, attention.tree_values = like.new_zeros(shape), like.new_zeros(shape)
         self.visible = like.new_zeros((crops * self.max_lanes, capacity), dtype=torch.bool)
         self.crops, self.capacity = crops, capacity
 
-    def release(self) -> None:
-        self.graphs, self.crops, self.capacity = GraphCache(), 0, 0
-        for layer in self.model.layers:
-            layer.self_attn.tree_keys = layer.self_attn.tree_values = None
+    def compile(self, **options: Any) -> None:
+        """Layer by layer: identical layers share one compilation, so that a worker starts in seconds."""
+        for layer in next(child for child in self.model.children() if isinstance(child, nn.ModuleList)):
+            layer.compile(**options)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.model.device)

@@ -46,8 +46,11 @@ class _Annotation(msgspec.Struct, gc=False):
     attributes: Any = None
 
 
-class _File(msgspec.Struct):
+class _Images(msgspec.Struct):
     images: list[CocoImage]
+
+
+class _File(_Images):
     annotations: list[_Annotation]
     categories: list[Category]
 
@@ -100,6 +103,10 @@ def read_coco(path: str) -> Source:
             )
 
     return Source(images(), classes, tuple(orphans))
+
+
+def read_image_ids(path: str) -> set[str]:
+    return {id_text(image.id) for image in read_json(path, _Images).images}
 
 
 def coco_id(image: CocoImage) -> str | None:

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from functools import cache
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +16,18 @@ _PHRASE_BREAK = re.compile(
     r"[(),/;&]|\b(?:of|on|in|at|to|for|with|from|by|near|under|over|above|below|behind|beside|next|against"
     r"|around|inside|along|and|or|is|are|has|have|that|\w{3,}ing (?=an? |the |on |in |from ))\b"
 )
+_ENDINGS = [
+    *((ending, ending + "es") for ending in ("o", "s", "x", "z", "sh", "ch")),
+    *(("", "s"), ("y", "ies"), ("f", "ves"), ("fe", "ves"), ("us", "i"), ("ium", "ia"), ("eau", "eaux")),
+    *(
+        ("man", "men"),
+        ("ouse", "ice"),
+        ("oot", "eet"),
+        ("ooth", "eeth"),
+        ("oose", "eese"),
+        ("child", "children"),
+    ),
+]
 MIN_FUSED_HEAD = 5  # "windchime" ends in a chime, but "wheel" in no eel
 
 
@@ -55,6 +66,12 @@ class NameFilter:
             return whole in self.held_out
         return any(self._has_held_out_head(_words(part)) for part in (text, *_PHRASE_BREAK.split(text)))
 
+    def mentions(self, text: str) -> set[str]:
+        """The held-out names anywhere in a sentence."""
+        words = _words(_plain(text))
+        spans = (words[start : start + length] for start in range(len(words)) for length in (1, 2, 3))
+        return {" ".join(span) for span in spans if "".join(span) in self.held_out}
+
     def _has_held_out_head(self, words: list[str]) -> bool:
         while words and words[-1].isdigit():  # "chime 2"
             words.pop()
@@ -86,15 +103,12 @@ def _spellings(names: Iterable[str]) -> set[str]:
     return spellings
 
 
-@cache
 def _number_forms(noun: str) -> set[str]:
-    import inflect  # slow to import, and needed only here
-
-    modern, classical = inflect.engine(), inflect.engine()
-    classical.classical(all=True)
-    forms = {noun, noun + "s", modern.plural_noun(noun), classical.plural_noun(noun)}
-    if noun.endswith(("o", "s", "x", "sh", "ch")):
-        forms.add(noun + "es")
-    if noun.endswith("s") and not noun.endswith(("ss", "us")):
-        forms.add(modern.singular_noun(noun) or noun)
+    """Every singular and plural that the noun could have. A wrong one is no word, so it matches nothing."""
+    forms = {noun}
+    for singular, plural in _ENDINGS:
+        if noun.endswith(singular):
+            forms.add(noun.removesuffix(singular) + plural)
+        if noun.endswith(plural) and not noun.endswith(("ss", "us")):
+            forms.add(noun.removesuffix(plural) + singular)
     return forms

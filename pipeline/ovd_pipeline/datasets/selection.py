@@ -66,7 +66,7 @@ class Selector:
             rows[:] = [fate for row in rows if isinstance(fate := self._fates[row], int)]
 
     def _read_held_out(self) -> None:
-        spec, base_names = self.spec, []
+        spec, base_names = self.spec, list[str]()
         if spec.lvis_val:
             self._validation_images, rare_names, base_names = read_lvis_validation(spec.lvis_val)
             self._filters["LVIS-rare name"] = NameFilter(rare_names, base_names, spec.keep_names)

@@ -36,7 +36,7 @@ def read_voc(root: str, split: str | None) -> Source:
 
 def _xml_files(store: Store, folder: str) -> dict[str, str]:
     """By their path below the folder, without the ending."""
-    files = {}
+    files: dict[str, str] = {}
     for entry in store.entries(folder):
         name = posixpath.join(folder, entry.name)
         if entry.is_folder and folder and not entry.is_link:

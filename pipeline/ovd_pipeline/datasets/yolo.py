@@ -40,7 +40,7 @@ def read_yolo(path: str, split: str | None) -> Source:
     label_files = {name: _label_file(name, files) for name in image_names}
     if not any(label_files.values()):
         raise UserError(
-            f"{path}: found {len(image_names)} images under {', '.join(entries)}, and no label files for them "
+            f"{path}: found {len(image_names)} images under {entries}, and no label files for them "
             "(expected images/NAME.jpg with labels/NAME.txt)"
         )
 

@@ -3,17 +3,15 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from ovd_corpus.hardware import choose_dtype
 from ovd_manifests.captions import CaptionRow, captions_bytes, captions_name
 from ovd_manifests.errors import UserError
-from ovd_manifests.store import describe
-from ovd_pipeline.captioning.files import captioner_folder
+from ovd_pipeline.captioning.loading import load_captioner
 from ovd_pipeline.captioning.sampler import Crop, Sampler
-from ovd_pipeline.captioning.smolvlm import SmolVLM, load_model
-from ovd_pipeline.geometry import crop_with_margin
 from ovd_pipeline.ledger import Receipt
 from ovd_pipeline.loading import prefetch
 from ovd_pipeline.plan import PlannedImage
@@ -21,64 +19,72 @@ from ovd_pipeline.stages.context import Context
 from ovd_pipeline.stages.devices import worker_device
 from ovd_pipeline.task import Hardware
 
+SAMPLES_PER_BATCH = {"cpu": 384, "cuda": 6144}  # on a CPU, for each of up to four threads
+
+
+class _Prepared(NamedTuple):
+    row: CaptionRow
+    crop: Crop
+    class_row: int
+    clip_pixels: np.ndarray  # for selection; otherwise empty
+
 
 class CaptionStage:
     def __init__(self, context: Context, hardware: Hardware) -> None:
-        self.context, self.loader, self.threads = context, context.loader, hardware.threads
-        spec, model = context.spec, context.ledger.claim.models["captioner"]
-        self.batch_size = spec.batch_objects or (256 if hardware.gpus else min(64, 16 * hardware.threads))
+        self.context, self.threads, spec = context, hardware.threads, context.spec
         device = worker_device(hardware)
-        folder = captioner_folder(model.name, model.revision)
-        self.captioner = SmolVLM(
-            *load_model(folder, device, choose_dtype(device, spec.precision)), spec.prompt
-        )
-        self.sampler = Sampler(self.captioner, spec)
+        self.captioner = load_captioner(context.ledger.claim.models["captioner"], spec, device)
+        self.sampler, self.selector = Sampler(self.captioner, spec), None
+        if spec.select == "clip":
+            from ovd_pipeline.stages.selecting import ClipSelector  # open_clip is slow to import
+
+            self.selector = ClipSelector(context, device)
+        samples = SAMPLES_PER_BATCH[device.type] * (1 if hardware.gpus else min(4, hardware.threads))
+        self.batch_size = spec.batch_objects or max(1, samples // max(24, self.sampler.max_samples))
 
     def __call__(self, unit: int) -> Receipt:
         rows: list[CaptionRow] = []
         # The next batch is decoded and cropped while the model works on this one.
-        for batch in prefetch(lambda take: take(), self._batch_makers(unit), threads=1, ahead=1):
-            for (row, _), captions in zip(batch, self._caption([crop for _, crop in batch]), strict=True):
-                row.captions = captions
-                rows.append(row)
+        for batch in prefetch(list, self._batches(unit), threads=1, ahead=1):
+            for prepared, captions in zip(batch, self._caption_within_memory(batch), strict=True):
+                prepared.row.captions = captions
+                rows.append(prepared.row)
         return Receipt(self.context.ledger.write(captions_name(unit), captions_bytes(rows)))
 
-    def _batch_makers(self, unit: int) -> Iterator[partial[list[tuple[CaptionRow, Crop]]]]:
+    def _batches(self, unit: int) -> Iterator[Iterator[_Prepared]]:
         objects, size = self.context.objects_of(unit), self.batch_size
-        crop = partial(self._crop_objects, objects=objects, crashers=self.context.crashers())
-        images = (image for image in self.context.images_to_caption(unit) if image.record.objects)
-        crops = chain.from_iterable(prefetch(crop, images, self.threads, ahead=2 * self.threads))
-        for _ in range(0, len(objects), size):
-            yield partial(list, islice(crops, size))
+        prepare = partial(self._prepare, objects=objects, crashers=self.context.crashers())
+        images = self.context.images_to_caption(unit)
+        crops = chain.from_iterable(prefetch(prepare, images, self.threads, ahead=2 * self.threads))
+        return (islice(crops, size) for _ in range(0, len(objects), size))
 
-    def _crop_objects(
-        self, image: PlannedImage, objects: range, crashers: frozenset[int]
-    ) -> list[tuple[CaptionRow, Crop]]:
-        first = self.context.images.first_objects[image.number]
-        wanted = {
-            item.id for item in image.record.objects[max(0, objects.start - first) : objects.stop - first]
-        }
-        record, data, pixels, _, _ = self.loader.load(image, crashers)
-        if pixels is None:
-            return []
-        checksum, crops = describe(data).sha256, []
-        for item in (item for item in record.objects if item.id in wanted):
-            prepared = self.captioner.prepare(crop_with_margin(pixels, item.bbox, self.context.spec.margin))
-            row = CaptionRow(record.id, item.id, item.names[0], item.bbox, [], checksum)
-            crops.append((row, Crop(f"{record.id}/{item.id}", row.name, prepared)))
-        return crops
+    def _prepare(self, image: PlannedImage, objects: range, crashers: frozenset[int]) -> list[_Prepared]:
+        image_id = image.record.id
+        return [
+            _Prepared(
+                CaptionRow(image_id, item.id, item.names[0], item.bbox, [], checksum),
+                Crop(f"{image_id}/{item.id}", item.names[0], self.captioner.prepare(pixels)),
+                item.classes[0],
+                self.selector.images.prepare(pixels) if self.selector else np.empty(0),
+            )
+            for _, item, pixels, checksum in self.context.crop_objects(image, objects, crashers)
+        ]
 
-    def _caption(self, crops: Sequence[Crop]) -> list[list[str]]:
+    def _caption(self, batch: Sequence[_Prepared]) -> list[list[str]]:
+        _, crops, class_rows, clip_pixels = zip(*batch, strict=True)
+        captions = self.sampler.caption(crops)
+        return self.selector.select(captions, clip_pixels, class_rows) if self.selector else captions
+
+    def _caption_within_memory(self, objects: Sequence[_Prepared]) -> list[list[str]]:
         """When the GPU runs out of memory, batches are halved from then on."""
         captions: list[list[str]] = []
-        while batch := crops[len(captions) : len(captions) + self.batch_size]:
+        while batch := objects[len(captions) : len(captions) + self.batch_size]:
             try:
-                captions += self.sampler.caption(batch)
+                captions += self._caption(batch)
                 continue
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise UserError("the GPU has too little free memory to caption even one crop") from None
             self.batch_size = len(batch) // 2
-            self.captioner.release()
             torch.cuda.empty_cache()
         return captions

@@ -2,16 +2,31 @@
 
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from PIL import Image
 
 from ovd_manifests.errors import UserError
+from ovd_manifests.records import ObjectRecord
+from ovd_manifests.store import describe
 from ovd_pipeline.datasets.spec import Spec
+from ovd_pipeline.geometry import crop_with_margin
 from ovd_pipeline.ledger import Ledger
 from ovd_pipeline.loading import Loader
 from ovd_pipeline.plan import PlannedImage, StoredImages
+
+CLASS_MEANS = "class-means.npy"  # a scratch file, for select=clip
+
+
+class Cropped(NamedTuple):
+    number: int  # among all the plan's objects
+    item: ObjectRecord
+    pixels: Image.Image
+    image_sha256: str
 
 
 @dataclass
@@ -32,19 +47,39 @@ class Context:
 
     def objects_of(self, caption_unit: int) -> range:
         start = caption_unit * self.unit_objects
-        return range(start, min(start + self.unit_objects, self.images.first_objects[-1]))
+        return range(start, min(start + self.unit_objects, int(self.images.first_objects[-1])))
 
     def images_to_caption(self, unit: int) -> Iterator[PlannedImage]:
-        objects = self.objects_of(unit)
-        return self._read(*self.images.holding(objects.start, objects.stop))
+        return self.images_holding(self.objects_of(unit))
 
     def images_to_shard(self, unit: int) -> Iterator[PlannedImage]:
         return self._read(*self.shard_starts[unit : unit + 2])
 
-    def probe(self, stage: str, unit: int) -> None:
+    def images_holding(self, objects: Sequence[int]) -> Iterator[PlannedImage]:
+        """The images from that of the first of these sorted objects to that of the last."""
+        return self._read(*self.images.holding(objects[0], objects[-1] + 1))
+
+    def crop_objects(
+        self, image: PlannedImage, wanted: Container[int], crashers: frozenset[int]
+    ) -> Iterator[Cropped]:
+        """Those of the image's objects whose numbers are wanted, unless they turn out to be skipped."""
+        numbered = enumerate(image.record.objects, int(self.images.first_objects[image.number]))
+        if numbers := {item.id: number for number, item in numbered if number in wanted}:
+            record, data, pixels, _, _ = self.loader.load(image, crashers)
+            checksum = describe(data).sha256
+            for item in record.objects:
+                if pixels is not None and item.id in numbers:
+                    yield Cropped(
+                        numbers[item.id],
+                        item,
+                        crop_with_margin(pixels, item.bbox, self.spec.margin),
+                        checksum,
+                    )
+
+    def probe(self, images_of: Callable[[int], Iterator[PlannedImage]], unit: int) -> None:
         """Decode a unit's images one by one, each behind a marker that a crash would leave standing."""
         out, crashers, loader = self.ledger.out, self.crashers(), self.loader
-        for image in self.images_to_caption(unit) if stage == "captions" else self.images_to_shard(unit):
+        for image in images_of(unit):
             marker = self.ledger.scratch(f"crashes/{image.number}.{uuid.uuid4().hex}")
             out.write(marker, b"")
             loader.load(image, crashers)

@@ -4,8 +4,6 @@ import io
 from collections import Counter
 from functools import partial
 
-import numpy as np
-
 from ovd_manifests.captions import CaptionRow, captions_name, read_captions
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ImageRecord, all_captions
@@ -69,9 +67,8 @@ class ShardStage:
 
     def _tar(self, unit: int, kept: list[tuple[bytes, ImageRecord]], counts: Counter[str]) -> memoryview:
         texts, truncated = [all_captions(record) for _, record in kept], self.encoder.truncated
-        embeddings = self.encoder.encode([text for each in texts for text in each])
+        per_image = self.encoder.encode_groups(texts)
         counts["texts_truncated"] += self.encoder.truncated - truncated
-        per_image = np.split(embeddings, np.cumsum([len(each) for each in texts])[:-1])
         buffer = io.BytesIO()
         write_shard(buffer, unit, (Sample(*image, rows) for image, rows in zip(kept, per_image, strict=True)))
         return buffer.getbuffer()

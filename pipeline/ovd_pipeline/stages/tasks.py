@@ -19,13 +19,17 @@ def build_stage(module: str, name: str, *arguments: Any) -> Stage:
 def caption_task(context: Context) -> Task:
     sizes = unit_sizes(int(context.images.first_objects[-1]), context.unit_objects)
     build = partial(build_stage, "captions", "CaptionStage", context)
-    return Task("captions", "objects", sizes, build, context.ledger, partial(context.probe, "captions"))
+    return Task(
+        "captions", "objects", sizes, build, context.ledger, partial(context.probe, context.images_to_caption)
+    )
 
 
 def shard_task(context: Context) -> Task:
     build = partial(build_stage, "shards", "ShardStage", context)
     sizes = np.diff(context.shard_starts).tolist()
-    return Task("shards", "images", sizes, build, context.ledger, partial(context.probe, "shards"))
+    return Task(
+        "shards", "images", sizes, build, context.ledger, partial(context.probe, context.images_to_shard)
+    )
 
 
 def prompt_task(ledger: Ledger, classes: list[ClassRecord], mean_prompt: bool) -> Task:

@@ -1,0 +1,42 @@
+"""From the `captioner` setting to the class that runs it."""
+
+import runpy
+
+import torch
+
+from ovd_corpus.hardware import choose_dtype
+from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import ModelRef
+from ovd_pipeline.captioning.chat import ChatCaptioner, can_share_prompt
+from ovd_pipeline.captioning.files import SMOLVLM, STYLE_CONFIG, captioner_folder, plugin_parts
+from ovd_pipeline.captioning.interface import Captioner
+from ovd_pipeline.captioning.pretrained import load_model
+from ovd_pipeline.captioning.smolvlm import SmolVLM
+from ovd_pipeline.captioning.stepwise import Blip, Stepwise
+from ovd_pipeline.settings import CaptionSettings
+
+
+def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch.device) -> Captioner:
+    dtype = choose_dtype(device, settings.precision)
+    if plugin := plugin_parts(reference.name):
+        source, class_name = plugin
+        defined = runpy.run_path(str(source))
+        if class_name not in defined:
+            raise UserError(f"captioner '{settings.captioner}': {source} defines no {class_name}")
+        return defined[class_name](settings, device, dtype)
+    folder = captioner_folder(reference.name, reference.revision)
+    if (folder / STYLE_CONFIG).is_file():
+        from ovd_pipeline.style.captioner import StyleCaptioner  # imports open_clip, which is slow
+
+        return StyleCaptioner(folder, settings.style, device, dtype)
+    try:
+        model, processor = load_model(folder, device, dtype)
+    except (ValueError, ImportError) as error:
+        raise UserError(
+            f"captioner '{settings.captioner}' cannot be loaded: {str(error).strip()[:300]}"
+        ) from None
+    if model.config.model_type in SMOLVLM:
+        return SmolVLM(model, processor, settings.prompt)
+    if can_share_prompt(model.config):
+        return ChatCaptioner(model, processor, settings.prompt)
+    return (Blip if model.config.model_type == "blip" else Stepwise)(model, processor, settings.prompt)

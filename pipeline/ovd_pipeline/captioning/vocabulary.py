@@ -1,0 +1,53 @@
+"""A tokenizer's tokens by what they do to a caption: which may begin one, which end one, which are barred."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ovd_pipeline.captioning.phrases import ends_sentence, is_weed
+from ovd_pipeline.settings import CaptionSettings
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, end_tokens: Sequence[int], settings: CaptionSettings) -> None:
+        self._tokenizer, self.size = tokenizer.backend_tokenizer, len(tokenizer)
+        # Decoded after a word, since some tokenizers drop the space that a text begins with.
+        self._anchor = tokenizer("a", add_special_tokens=False).input_ids
+        self._anchor_length = len(self._tokenizer.decode(self._anchor))
+        texts = [self.decode([token]) for token in range(self.size)]
+        self._is_end = np.isin(np.arange(self.size), end_tokens)
+        self._is_break = np.array([not text or "\n" in text for text in texts]) & ~self._is_end
+        may_close = np.array([bool(re.search(r"[.!?\"\u201d)]", text)) for text in texts])
+        self.may_end = may_close | self._is_end | self._is_break
+
+        self.barred = [token for token, text in enumerate(texts) if settings.weed and is_weed(text)]
+        # The name must stay a word of its own: "cup" may not grow into "cupcake".
+        opener = re.compile(r" \w|,$" if settings.prefix == "name" else r" ?\w")
+        cannot_open = [token for token, text in enumerate(texts) if not opener.match(text)]
+        self._masks = [
+            torch.tensor(each, dtype=torch.long) for each in (self.barred, self.barred + cannot_open)
+        ]
+
+    def decode(self, tokens: list[int]) -> str:
+        """The text that these tokens add, without special tokens."""
+        return self._tokenizer.decode(self._anchor + tokens)[self._anchor_length :]
+
+    def restrict(self, logits: torch.Tensor, is_first: bool) -> torch.Tensor:
+        """Rule out, in place, the tokens that may not come next."""
+        mask = self._masks[is_first]
+        if mask.device != logits.device or logits.shape[1] < self.size:
+            mask = self._masks[is_first] = mask[mask < logits.shape[1]].to(logits.device)
+        return logits[:, : self.size].index_fill_(1, mask, -math.inf)
+
+    def text_if_ended(self, tokens: list[int]) -> str | None:
+        """None while a sample goes on, and empty if it broke off."""
+        if self._is_break[tokens[-1]]:
+            return ""
+        if self._is_end[tokens[-1]]:
+            return self.decode(tokens[:-1]).rstrip()
+        text = self.decode(tokens).rstrip()
+        return text if ends_sentence(text) else None
