@@ -20,8 +20,9 @@ def draw_boxes(
         colour = f"hsl({zlib.crc32(name.encode()) % 360}, 90%, 65%)"
         label = " ".join(name.split()) + ("" if scores is None else f" {scores[index]:.2f}")
         draw.rectangle((x, y, x + max(width, 0), y + max(height, 0)), outline=colour, width=line)
-        _, _, text_width, text_height = draw.textbbox((0, 0), label, font=font)
-        left, top = max(0, min(x, picture.width - text_width - 2 * line)), max(0, y - text_height - line)
-        draw.rectangle((left, top, left + text_width + 2 * line, top + text_height + line), fill=colour)
-        draw.text((left + line, top), label, fill="black", font=font)
+        if label:
+            _, _, text_width, text_height = draw.textbbox((0, 0), label, font=font)
+            left, top = max(0, min(x, picture.width - text_width - 2 * line)), max(0, y - text_height - line)
+            draw.rectangle((left, top, left + text_width + 2 * line, top + text_height + line), fill=colour)
+            draw.text((left + line, top), label, fill="black", font=font)
     return picture

@@ -11,7 +11,7 @@ from ovd_manifests.store import FileInfo, Store
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 
-Kind = Literal["shards", "corpus"]
+Kind = Literal["shards", "corpus", "captioner"]
 
 
 class ModelRef(msgspec.Struct, frozen=True):

@@ -26,6 +26,7 @@ Limit = Annotated[int | None, Option(metavar="IMAGES", min=1, help="Read only th
 Workers = Annotated[int | None, Option(metavar="N", min=1, help="At most this many workers.")]
 Address = Annotated[str | None, Option(metavar="HOST:PORT", help="Use this Ray cluster, or 'auto'.")]
 Part = Annotated[str, Option(metavar="I/N", help="Do one share of the work, for job arrays; from 1.")]
+Nodes = Annotated[int, Option(metavar="N", min=0, help="Wait until the cluster has this many nodes.")]
 CaptionsFrom = Annotated[str | None, Option(metavar="OUT", help="Reuse another output's captions.")]
 
 
@@ -43,6 +44,7 @@ def make_shards(
     captions_from: CaptionsFrom = None,
     workers: Workers = None,
     address: Address = None,
+    nodes: Nodes = 0,
     part: Part = "1/1",
 ) -> None:
     from ovd_manifests.store import Store
@@ -53,7 +55,7 @@ def make_shards(
     share = _parse_part(part)
     spec, name = _load(dataset, data, overrides, images=images, split=split, limit=limit)
     store, source = Store(out or f"out/{name}"), Store(captions_from) if captions_from else None
-    with Runner(address, workers, spec.threads) as runner:
+    with Runner(address, workers, spec.threads, nodes) as runner:
         manifest = run_job(spec, store, runner, context.info_name == "captions", source, share)
     if manifest is None:
         print(f"part {part} is done; the last part, or a rerun without --part, completes {store.show()}")
@@ -84,6 +86,7 @@ def corpus_clusters(
     overrides: Overrides = None,
     workers: Workers = None,
     address: Address = None,
+    nodes: Nodes = 0,
 ) -> None:
     """Gather, embed and cluster the open corpus."""
     from ovd_manifests.settings import resolve
@@ -98,25 +101,63 @@ def corpus_clusters(
         raise UserError(f"put --captions, --concepts or --exclude before '{more_captions[0]}'")
     settings, store = resolve(CorpusSettings, {}, overrides, "corpus-clusters"), Store(out)
     inputs = read_inputs(data, [*(captions or ()), *(more_captions or ())], concepts or (), exclude or ())
-    with Runner(address, workers, settings.threads) as runner:
+    with Runner(address, workers, settings.threads, nodes) as runner:
         manifest = build_corpus(settings, inputs, store, runner)
     print(summarise_corpus(store, manifest))
 
 
 @app.command()
 def report(
-    folder: Annotated[str, Argument(metavar="OUT", help="A finished corpus.")],
+    folder: Annotated[str, Argument(metavar="OUT", help="Finished shards or a corpus.")],
     out: Annotated[
         str | None, Option(metavar="DIR", help="Where to put report.html: a folder or URL. [default: OUT]")
     ] = None,
 ) -> None:
     """Describe an output on one self-contained page."""
     from ovd_manifests.corpus import Corpus
+    from ovd_manifests.manifest import read_manifest
     from ovd_manifests.store import Store
-    from ovd_pipeline.reports.corpus import corpus_page
     from ovd_pipeline.reports.page import write_page
 
-    print(write_page(Store(out or folder), corpus_page(Corpus(Store(folder)))))
+    store = Store(folder)
+    if read_manifest(store).kind == "corpus":
+        from ovd_pipeline.reports.corpus import corpus_page
+
+        page = corpus_page(Corpus(store))
+    else:
+        from ovd_pipeline.reports.shards import shards_page
+
+        page = shards_page(store, read_manifest(store, "shards"))
+    print(write_page(Store(out or folder), page))
+
+
+@app.command()
+def train_captioner(
+    data: Data = "data",
+    out: Annotated[str, Option(metavar="DIR", help="Where to write the model.")] = "out/captioner",
+    captions_from: Annotated[
+        list[str] | None, Option(metavar="OUT", help="Learn from an earlier run's captions; repeatable.")
+    ] = None,
+    limit: Limit = None,
+    overrides: Overrides = None,
+    workers: Workers = None,
+    address: Address = None,
+    nodes: Nodes = 0,
+) -> None:
+    """Train PCL's style-conditioned captioner, for --set captioner=OUT."""
+    from ovd_manifests.settings import resolve
+    from ovd_manifests.store import Store
+    from ovd_pipeline.runner import Runner
+    from ovd_pipeline.style import job
+    from ovd_pipeline.style.settings import StyleSettings
+    from ovd_pipeline.summary import summarise_captioner
+
+    settings, store = resolve(StyleSettings, {"limit": limit}, overrides, "train-captioner"), Store(out)
+    with Runner(address, workers, nodes=nodes) as runner:
+        manifest = job.embed_and_train(
+            settings, data, captions_from or [], store, runner, before_training=runner.close
+        )
+    print(summarise_captioner(store, manifest))
 
 
 @app.command()

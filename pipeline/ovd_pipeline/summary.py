@@ -1,5 +1,6 @@
 """The few lines that a run or an inspection ends with."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -8,6 +9,7 @@ from tqdm import tqdm
 from ovd_manifests.manifest import Manifest
 from ovd_manifests.skipped import read_skipped
 from ovd_manifests.store import Store
+from ovd_pipeline.captioning.files import STYLE_CONFIG
 
 FROM_SOURCE = "concepts from "  # begins the keys of a corpus's counts by source
 STAND_IN_NOTE = (
@@ -80,5 +82,16 @@ def summarise_corpus(out: Store, manifest: Manifest) -> str:
         *note_lines(counts),
         *([STAND_IN_NOTE] if settings["stand_in"] else []),
         seconds_line(manifest),
+    ]
+    return "\n  ".join([f"{out.show()} is complete", *lines])
+
+
+def summarise_captioner(out: Store, manifest: Manifest) -> str:
+    losses = json.loads(out.read(STYLE_CONFIG))["held_out_loss"]
+    lines = [
+        ", ".join(f"{name}: {count:,}" for name, count in manifest.counts.items()),
+        "held-out loss: "
+        + ", ".join(f"{name.replace('_', ' ')} {loss:.3f}" for name, loss in losses.items()),
+        f"use it with: --set captioner={out.show()}",
     ]
     return "\n  ".join([f"{out.show()} is complete", *lines])
