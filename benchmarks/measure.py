@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import torch
-
 T = TypeVar("T")
 
 
@@ -19,6 +17,8 @@ class Result(NamedTuple):
 
 def timed(function: Callable[[], T]) -> tuple[T, float]:
     """The function's result and the seconds it took, the GPU's work included."""
+    import torch  # not at the top: benchmarks of memory import this module too
+
     start = time.perf_counter()
     result = function()
     if torch.cuda.is_available():

@@ -1,5 +1,9 @@
+import os
+import uuid
 from pathlib import Path
+from unittest import mock
 
+import fsspec
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -37,3 +41,37 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("no real sample data beside the checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_clip, tiny_captioner):
+    """Settings for a whole run in seconds, cut into several units."""
+    return [f"text_encoder={tiny_clip}", f"captioner={tiny_captioner}", "unit_objects=3", "shard_images=2"]
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """An S3 server on loopback, or the one at OVD_TEST_S3, with dummy keys and no metadata look-ups."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    environment = {
+        "AWS_ENDPOINT_URL": os.environ.get(
+            "OVD_TEST_S3", f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        ),
+        "AWS_ACCESS_KEY_ID": "testing",
+        "AWS_SECRET_ACCESS_KEY": "testing",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    with mock.patch.dict(os.environ, environment):
+        yield environment["AWS_ENDPOINT_URL"]
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_server):
+    name = f"test-{uuid.uuid4().hex}"
+    fsspec.filesystem("s3").mkdir(name)
+    return f"s3://{name}"

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import torch
 
-WORDS = ["red", "blue", "green", "small", "large", "old", "new", "wooden", "shiny", "soft", "round", "flat", "on", "near", "under", "beside", "holding", "table", "wall", "floor", "window", "street", "grass", "water", "light", "shadow", "corner", "field", "room", "cloth"]
+WORDS = (
+    " red blue green small large old new wooden shiny soft round flat on near under beside holding table wall"
+    " floor window street grass water light shadow corner field room cloth"
+)
 
 
 def write_tiny_clip(folder: Path, seed: int = 0) -> str:
@@ -26,7 +29,7 @@ def write_tiny_clip(folder: Path, seed: int = 0) -> str:
     return str(folder)
 
 
-def tiny_tokenizer(special: list[str]):
+def tiny_tokenizer(special: list[str], words: str = WORDS):
     """Byte-level, so that it takes any name, with whole tokens for a few words."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
@@ -38,7 +41,7 @@ def tiny_tokenizer(special: list[str]):
     )
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(initial_alphabet=alphabet, special_tokens=special, show_progress=False)
-    tokenizer.train_from_iterator([" " + " ".join(WORDS)], trainer)
+    tokenizer.train_from_iterator([words], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=special[0], pad_token=special[1])
 
 
@@ -69,7 +72,7 @@ def write_tiny_captioner(folder: Path) -> str:
         # A large constant in one feature of every state lets the head's weights on it act as a bias.
         model.model.text_model.embed_tokens.weight[:, 0] = 30
         model.lm_head.weight[:, 0] = -3
-        model.lm_head.weight[tokenizer(" " + " ".join(WORDS)).input_ids, 0] = 0
+        model.lm_head.weight[tokenizer(WORDS).input_ids, 0] = 0
         model.lm_head.weight[tokenizer(".").input_ids] = 0.4 * torch.eye(32)[0]
     model.generation_config.eos_token_id = 0
     model.save_pretrained(folder)

@@ -4,13 +4,14 @@ import gc
 import logging
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -23,11 +24,12 @@ from ovd_manifests.errors import UserError
 from ovd_pipeline.task import Hardware, Stage, Task
 
 MAX_CRASHES = 6  # in a row, for one unit or while loading
-WAIT_FOR_WORKERS = 180  # seconds
+PATIENCE = 180  # seconds, for a cluster to start or to find room
 CPU_WORKER_MEMORY = 3 << 30
 _NODE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",  # by default, any other busy process starves the workers
     "RAY_DISABLE_IMPORT_WARNING": "1",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     # glibc would hand each large tensor back to the kernel, and then fault its pages in again.
@@ -62,19 +64,27 @@ class _Worker:
 
 
 class Runner(ExitStack):
-    """A context that starts a private Ray, or joins the cluster at `address`, only when it is first needed."""
+    """A context that starts a private Ray, or joins the cluster at `address`, when first needed."""
 
     def __init__(
-        self, address: str | None = None, workers: int | None = None, threads: int | None = None
+        self,
+        address: str | None = None,
+        workers: int | None = None,
+        threads: int | None = None,
+        nodes: int = 0,
     ) -> None:
+        """With `nodes`, a cluster that is still starting is waited for, until it has that many."""
         super().__init__()
         self.address, self.workers, self.threads = None if address == "local" else address, workers, threads
+        self.nodes = nodes if self.address else 0
         self._idle: list[Any] = []
 
     @cached_property
     def _ray(self) -> Any:
-        ray = _connect(self.address) if self.address else _start_local(self)
+        ray = _connect(self.address, wait=bool(self.nodes)) if self.address else _start_local(self)
         self.callback(ray.shutdown)
+        if not _wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) >= self.nodes):
+            raise UserError(f"the cluster at {self.address} did not reach {self.nodes} nodes in {PATIENCE} s")
         return ray
 
     @cached_property
@@ -99,11 +109,12 @@ class Runner(ExitStack):
             return
         done = sum(task.sizes) - sum(task.sizes[unit] for unit in units)
         bar = tqdm(desc=task.name, total=sum(task.sizes), initial=done, unit=f" {task.noun}", smoothing=0)
-        with bar:
-            for unit in self._finish(task, units):
+        with bar, ExitStack() as on_error:
+            for unit in self._finish(task, units, on_error):
                 bar.update(task.sizes[unit])
+            on_error.pop_all()
 
-    def _finish(self, task: Task, units: Sequence[int]) -> Iterator[int]:
+    def _finish(self, task: Task, units: Sequence[int], on_error: ExitStack) -> Iterator[int]:
         ray, hardware = self._ray, self.hardware
         shared_task, queue, left = ray.put(task), deque(units), len(units)
         crashes = Counter[int | str]()
@@ -114,6 +125,7 @@ class Runner(ExitStack):
             options = {"num_cpus": hardware.threads, "num_gpus": min(1, hardware.gpus)}
             worker = self._idle.pop() if self._idle else ray.remote(**options)(_Worker).remote()
             busy[worker.ping.remote()] = worker, "ping"
+            on_error.callback(ray.kill, worker)
 
         for _ in range(min(self.workers or hardware.workers, hardware.workers, len(units))):
             hire()
@@ -126,10 +138,10 @@ class Runner(ExitStack):
             if not finished:
                 if (
                     all(job == "ping" for _, job in busy.values())
-                    and time.monotonic() > last_event + WAIT_FOR_WORKERS
+                    and time.monotonic() > last_event + PATIENCE
                 ):
                     raise UserError(
-                        f"the cluster had no room for a worker in {WAIT_FOR_WORKERS} s; rerun to continue"
+                        f"the cluster had no room for a worker in {PATIENCE} s; rerun to continue"
                     )
                 continue
             (worker, job), last_event = busy.pop(finished[0]), time.monotonic()
@@ -151,7 +163,9 @@ class Runner(ExitStack):
                 if isinstance(job, int):
                     left -= 1
                     yield job
-        self._idle = [*self._idle, *(worker for worker, _ in busy.values()), *ready]
+        self._idle = [*self._idle, *ready]
+        for worker, _ in busy.values():  # still waiting for room, or loading: no use to the next task
+            ray.kill(worker)
 
 
 def _succeeded(ray: Any, call: Any) -> bool:
@@ -217,15 +231,28 @@ def _start_local(stack: ExitStack) -> Any:
     return ray
 
 
-def _connect(address: str) -> Any:
+def _wait_until(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + PATIENCE
+    while not (is_met := condition()) and time.monotonic() < deadline:
+        time.sleep(1)
+    return is_met
+
+
+def _answers(address: str) -> bool:
+    """Ray itself would go on trying for minutes."""
     host, _, port = address.rpartition(":")
     try:
-        if address != "auto":  # Ray itself would go on trying for minutes
-            socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"no Ray cluster answers at '{address}' (expected HOST:PORT or auto): {error}"
-        ) from None
+        socket.create_connection((host.strip("[]"), int(port)), timeout=20).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def _connect(address: str, wait: bool) -> Any:
+    if address != "auto" and not (_wait_until(lambda: _answers(address)) if wait else _answers(address)):
+        raise UserError(f"no Ray cluster answers at '{address}' (expected HOST:PORT, or auto)")
+    if _has_token():
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
     import ray
 
     try:
@@ -235,9 +262,13 @@ def _connect(address: str) -> Any:
     return ray
 
 
+def _has_token() -> bool:
+    return bool(os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH"))
+
+
 def run_node(arguments: Sequence[str]) -> int:
     """`ray start --block` with these arguments, token authentication on and no metadata probes."""
-    if not (os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")):
+    if not _has_token():
         raise UserError(
             "set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH, to the same secret on every node and client"
         )
@@ -245,4 +276,8 @@ def run_node(arguments: Sequence[str]) -> int:
         head = ["--include-dashboard=false", "--disable-usage-stats"] if "--head" in arguments else []
         cpus = f"--num-cpus={cpu_count(only_physical_cores=True)}"
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", cpus, *head, *arguments]
-        return subprocess.run(command, env=os.environ | _NODE_ENVIRONMENT | _private_home(stack)).returncode
+        node = stack.enter_context(
+            subprocess.Popen(command, env=os.environ | _NODE_ENVIRONMENT | _private_home(stack))
+        )
+        signal.signal(signal.SIGTERM, lambda *_: node.terminate())
+        return node.wait()
