@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import tempfile
 from contextlib import ExitStack
 
 import pytest
@@ -23,9 +24,10 @@ def kill_host(host):
         subprocess.run(["kill", f"-{signal.SIGKILL}", pid], capture_output=True)
 
 
-def start(host, *arguments, token="a-secret-for-this-test", **options):
+def start(host, *arguments, token="a-secret-for-this-test", home="/tmp", **options):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
     environment |= {"RAY_AUTH_TOKEN": token} if token else {}
+    environment["RAY_TMPDIR"] = home
     command = ["ip", "netns", "exec", host, PIPELINE, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.DEVNULL, **options)
 
@@ -38,7 +40,6 @@ def cluster():
         for number, host in enumerate(HOSTS):
             ip(f"netns add {host}")
             stack.callback(ip, f"netns delete {host}")
-            stack.callback(kill_host, host)
             if number == 0:
                 ip(f"-n {host} link add eth0 type bridge")
             else:
@@ -51,13 +52,11 @@ def cluster():
             role = (
                 [f"--address={HEAD}", "--num-cpus=1"] if number else ["--head", "--port=6390", "--num-cpus=0"]
             )
-            start(
-                host,
-                "node",
-                *role,
-                f"--node-ip-address=10.77.0.{number + 1}",
-                "--object-store-memory=100000000",
-            )
+            # These hosts share one disk, on which their sockets must not collide.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True))
+            stack.callback(kill_host, host)
+            address, memory = f"--node-ip-address=10.77.0.{number + 1}", "--object-store-memory=100000000"
+            start(host, "node", *role, address, memory, f"--temp-dir={scratch}", home=scratch)
         yield
 
 

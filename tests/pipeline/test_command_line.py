@@ -48,7 +48,7 @@ def test_help_imports_nothing_heavy():
         (["captions", "vg_dedup"], r"(?s)data/vg/objects\.json +\(missing\).*https://"),
         (["captions", "vg"], "one of: .*vg_dedup"),
         (["shards", "--set", "margin=-1"], "margin"),
-        (["captions", "--set", "prefix=off"], "one of name, contains, none"),
+        (["captions", "--set", "prefix=off"], "one of contains, name, none"),
         (["captions", "--part", "0/2"], "from 1 to N"),
         (["verify", "."], r"manifest\.json is missing"),
     ],
