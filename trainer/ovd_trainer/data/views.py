@@ -1,10 +1,13 @@
 """Augmentation as geometry: a view is planned from an image's size alone, then rendered in one resize."""
 
+import math
 import random
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
+from torch.nn import functional as F
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.images import ImageError, decode_image
@@ -16,14 +19,18 @@ CROP_SHORT_SIDES, CROP_SIDES = (400, 500, 600), (384, 600)
 
 
 class View(NamedTuple):
-    region: tuple[float, float, float, float]  # left, top, right and bottom in the source image
+    region: tuple[int, int, int, int]  # left, top, right and bottom in the source image
     size: tuple[int, int]  # the width and height that the region is resized to
     flip: bool = False
 
     def render(self, image: Image.Image) -> np.ndarray:
         """uint8 [height, width, 3]."""
-        image = image.resize(self.size, Image.Resampling.BILINEAR, self.region)
-        return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip else image)
+        image = image.crop(self.region)
+        pixels = np.array(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip else image)
+        # The same filter as Pillow's, but vectorised.
+        planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+        resized = F.interpolate(planes, self.size[::-1], mode="bilinear", antialias=True)
+        return resized[0].permute(1, 2, 0).numpy()
 
     def move_points(self, points: np.ndarray) -> np.ndarray:
         """Where source points [..., (x, y)] fall in the view."""
@@ -42,22 +49,22 @@ def plain_view(width: int, height: int, short_side: int, max_side: int) -> View:
 
 
 def random_view(width: int, height: int, settings: AugmentSettings, rng: random.Random) -> View:
-    seen_width, seen_height = float(width), float(height)
+    seen = [width, height]
     if settings.jitter:
-        scale = max(rng.uniform(*settings.jitter) * settings.max_side, 1) / max(width, height)
-        seen_width, seen_height = (min(side, settings.max_side / scale) for side in (width, height))
-        size = max(1, round(seen_width * scale)), max(1, round(seen_height * scale))
+        scale = rng.uniform(*settings.jitter) * settings.max_side / max(seen)
+        seen = [
+            side if side * scale <= settings.max_side else math.ceil(settings.max_side / scale)
+            for side in seen
+        ]
+        across, down = (min(max(1, round(side * scale)), settings.max_side) for side in seen)
     else:
         if rng.random() < settings.crop:
-            scale = rng.choice(CROP_SHORT_SIDES) / min(width, height)
-            seen_width, seen_height = (
-                min(side, rng.uniform(CROP_SIDES[0], min(side * scale, CROP_SIDES[1])) / scale)
-                for side in (width, height)
-            )
-        size = _fit(seen_width, seen_height, rng.choice(settings.short_sides), settings.max_side)
-    left, top = rng.uniform(0, width - seen_width), rng.uniform(0, height - seen_height)
-    region = left, top, min(left + seen_width, width), min(top + seen_height, height)
-    return View(region, size, rng.random() < settings.flip)
+            scale = rng.choice(CROP_SHORT_SIDES) / min(seen)
+            sides = [rng.uniform(CROP_SIDES[0], min(side * scale, CROP_SIDES[1])) for side in seen]
+            seen = [round(side / scale) for side in sides]
+        across, down = _fit(seen[0], seen[1], rng.choice(settings.short_sides), settings.max_side)
+    left, top = rng.randint(0, width - seen[0]), rng.randint(0, height - seen[1])
+    return View((left, top, left + seen[0], top + seen[1]), (across, down), rng.random() < settings.flip)
 
 
 def decode(image: bytes, record: ImageRecord) -> Image.Image:
@@ -68,6 +75,6 @@ def decode(image: bytes, record: ImageRecord) -> Image.Image:
         raise UserError(f"image {record.id} ({record.file_name}) is damaged in its shard: {error}") from None
 
 
-def _fit(width: float, height: float, short_side: int, max_side: int) -> tuple[int, int]:
+def _fit(width: int, height: int, short_side: int, max_side: int) -> tuple[int, int]:
     scale = min(short_side / min(width, height), max_side / max(width, height))
     return max(1, round(width * scale)), max(1, round(height * scale))

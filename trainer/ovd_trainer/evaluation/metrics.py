@@ -34,6 +34,11 @@ def score(
         for image, (_, found) in enumerate(outcomes, 1)
     ]
     evaluation = hotcoco.COCOeval(truth, truth.load_res(np.concatenate(rows)), "bbox", benchmark == "lvis")
+    scored = list(range(len(classes)))
+    if benchmark != "lvis":  # the precision table takes 100 kB a class, so leave out those with no truth
+        objects = (item for outcome in outcomes for item in outcome.record.objects)
+        scored = sorted({row for item in objects for row in item.classes}) or scored
+        evaluation.params.cat_ids = [row + 1 for row in scored]
     evaluation.evaluate()
     evaluation.accumulate()
     evaluation.summary_lines()  # computes the summary, as summarize() does, without printing it
@@ -44,8 +49,8 @@ def score(
     assert evaluation.eval is not None
     precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]  # all areas, most detections
     per_class = {
-        row: {"AP": float(precision[..., row].mean()), "AP50": float(precision[0, :, row].mean())}
-        for row in np.flatnonzero(precision[0, 0] >= 0).tolist()
+        scored[at]: {"AP": float(precision[..., at].mean()), "AP50": float(precision[0, :, at].mean())}
+        for at in np.flatnonzero(precision[0, 0] >= 0).tolist()
     }
     if benchmark != "lvis" and any(each.novel for each in classes):
         for group, novel in (("novel", True), ("base", False)):

@@ -60,8 +60,8 @@ class EncoderLayer(nn.Module):
         self.attention, self.dropout = DeformableAttention(settings), nn.Dropout(settings.dropout)
         self.mlp = nn.Sequential(
             xavier_linear(settings.width, settings.feed_forward),
-            nn.ReLU(),
-            nn.Dropout(settings.dropout),
+            nn.Dropout(settings.dropout),  # it commutes with ReLU, and this order stores one tensor fewer
+            nn.ReLU(inplace=True),
             xavier_linear(settings.feed_forward, settings.width),
         )
         self.attention_norm, self.mlp_norm = nn.LayerNorm(settings.width), nn.LayerNorm(settings.width)
