@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_config
 from torch.nn.parallel import DistributedDataParallel
 
 from ovd_trainer.data.labels import Labels
@@ -47,13 +48,9 @@ def prepare(model: DetectionModel, settings: RunSettings, ranks: Ranks) -> nn.Mo
     if settings.compile or (settings.compile is None and ranks.device.type == "cuda"):
         torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
         torch._dynamo.config.optimize_ddp = False  # layers are compiled one by one, so DDP overlaps anyway
+        shape_config.use_duck_shape = False  # sizes that happen to be equal at first will not stay so
         model.compile_layers()
-    if ranks.size == 1:
-        return model
-    wrapped = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
-    for buffer in model.buffers():  # frozen statistics, which only the first rank has loaded
-        dist.broadcast(buffer, 0)
-    return wrapped
+    return DistributedDataParallel(model, gradient_as_bucket_view=True) if ranks.size > 1 else model
 
 
 def exchange(load: Callable[[], list[Loaded]], stopping: Callable[[], bool], ranks: Ranks) -> StepData:

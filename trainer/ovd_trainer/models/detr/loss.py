@@ -39,7 +39,9 @@ class Criterion:
         with torch.no_grad():
             own_logits = decoded.logits.take_along_dim(vocabulary.targets[None, :, None], dim=-1)
             stages = (own_logits, decoded.boxes), (proposals.logits, proposals.boxes)
-            costs = [self.costs(logits.mT, guesses.detach(), boxes, weights) for logits, guesses in stages]
+            costs = [
+                self.costs(logits.detach().mT, guesses.detach(), boxes, weights) for logits, guesses in stages
+            ]
         named, proposed = match(costs, batch.counts)
 
         counted = vocabulary.active[None, :, None].expand_as(decoded.logits).clone()
