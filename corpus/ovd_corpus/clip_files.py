@@ -1,5 +1,6 @@
 """Which CLIP a `text_encoder` setting means, and where its files are. Importing this loads no model."""
 
+import json
 from pathlib import Path
 
 from ovd_manifests.errors import UserError
@@ -11,6 +12,7 @@ REPOSITORIES = {
     "ViT-L-14": "timm/vit_large_patch14_clip_224.openai",
 }
 CONFIG, WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+_PLAIN_TOWER = {"context_length", "vocab_size", "width", "heads", "layers", "mlp_ratio"}
 
 
 def clip_folder(name: str, revision: str | None = None) -> Path:
@@ -21,7 +23,12 @@ def clip_folder(name: str, revision: str | None = None) -> Path:
             f"unknown text_encoder '{name}': use {', '.join(REPOSITORIES)}, hf-hub:OWNER/NAME or a folder"
         )
     files = (CONFIG, WEIGHTS)
-    return model_folder(source, files, lambda folder: all((folder / f).is_file() for f in files), revision)
+    folder = model_folder(source, files, lambda folder: all((folder / f).is_file() for f in files), revision)
+    if unusual := sorted(
+        json.loads((folder / CONFIG).read_bytes())["model_cfg"]["text_cfg"].keys() - _PLAIN_TOWER
+    ):
+        raise UserError(f"'{name}' is not a plain CLIP: its text tower sets {unusual[0]}")
+    return folder
 
 
 def clip_reference(name: str) -> ModelRef:

@@ -1,8 +1,11 @@
 """Which device and precision to run a model in."""
 
+import os
+import shutil
 from typing import Literal
 
 import torch
+from torch.utils._triton import has_triton
 
 Precision = Literal["auto", "float32", "bfloat16"]
 
@@ -20,3 +23,9 @@ def choose_dtype(device: torch.device, precision: Precision = "auto") -> torch.d
     else:
         native = torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def can_compile(device: torch.device) -> bool:
+    """Whether torch.compile can make GPU kernels here. Triton needs a C compiler, which slim images lack."""
+    compilers = os.environ.get("CC", "gcc"), "clang"
+    return device.type == "cuda" and has_triton() and any(map(shutil.which, compilers))

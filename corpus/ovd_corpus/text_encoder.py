@@ -17,7 +17,6 @@ from safetensors import safe_open
 
 from ovd_corpus.clip_files import CONFIG, WEIGHTS, clip_folder
 from ovd_corpus.hardware import Precision, choose_dtype, default_device
-from ovd_manifests.errors import UserError
 
 ROW_LENGTH = 96  # longer rows share more and waste less, but attention grows with the square
 ROWS_PER_BATCH = {"cpu": 8, "cuda": 512}
@@ -47,9 +46,6 @@ class TextEncoder:
         """Read only the text tower of a CLIP (see `clip_files.clip_folder`)."""
         folder, device = clip_folder(name, revision), device or default_device()
         config = json.loads((folder / CONFIG).read_bytes())["model_cfg"]
-        plain_clip = {"context_length", "vocab_size", "width", "heads", "layers", "mlp_ratio"}
-        if unusual := sorted(config["text_cfg"].keys() - plain_clip):
-            raise UserError(f"text_encoder '{name}' is not a plain CLIP text tower: it sets {unusual[0]}")
         with torch.device("meta"):
             tower = _build_text_tower(
                 config["embed_dim"], config["text_cfg"], config.get("quick_gelu", False)

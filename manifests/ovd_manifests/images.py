@@ -1,6 +1,7 @@
 """The one way from stored bytes to pixels, so that the pipeline and the trainer see the same picture."""
 
 import io
+import struct
 import warnings
 
 import numpy as np
@@ -36,7 +37,10 @@ def decode_upright(data: bytes, declared_size: tuple[int, int] | None = None) ->
     the unturned size: their boxes were then drawn on the pixels as stored.
     """
     image = _load(data)
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, OSError, struct.error):  # viewers ignore a damaged EXIF block too
+        orientation = 1
     drawn_unturned = orientation in (5, 6, 7, 8) and declared_size == image.size != image.size[::-1]
     if orientation not in _TRANSPOSES or drawn_unturned:
         orientation = 1

@@ -49,8 +49,10 @@ def earlier_claim(out: Store) -> Claim | None:
 def check_same_run(earlier: Claim, settings: dict[str, Any], inputs: dict[str, str], out: Store) -> None:
     if changes := _changes(earlier, settings, inputs, {*_SHARD_KEYS, *CAPTION_KEYS}):
         advice = "Use another --out, or delete that folder to start again."
-        if "captioner" in settings and not _changes(
-            earlier, settings, inputs, {"command", "exif", *CAPTION_KEYS}
+        if (
+            out.exists(MANIFEST)
+            and "captioner" in settings
+            and not _changes(earlier, settings, inputs, {"command", "exif", *CAPTION_KEYS})
         ):
             advice = f"To reuse its captions, add: --out NEW --captions-from {out.show()}"
         raise UserError("\n".join([f"{out.show()} holds a different run:", *changes, advice]))

@@ -18,6 +18,16 @@ def clip_box(box: Box, width: int, height: int) -> Box:
     return float(left), float(top), float(right - left), float(bottom - top)
 
 
+def enclose_tilted(box: Box, degrees: float) -> Box:
+    """The upright box around one that is turned about its centre, as CVAT stores tilted boxes."""
+    x, y, width, height = box
+    if not degrees or min(width, height) <= 0:
+        return box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    across, down = round(width * cos + height * sin, 4), round(width * sin + height * cos, 4)
+    return x + (width - across) / 2, y + (height - down) / 2, across, down
+
+
 def crop_window(box: Box, size: tuple[int, int], margin: float) -> tuple[int, int, int, int]:
     """The corners of the box grown on each side by `margin` times its width or height, within the image."""
     x, y, width, height = box

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ovd_pipeline.datasets.spec import Spec
 from ovd_pipeline.finish import finish_output
 from ovd_pipeline.ledger import WORK, Claim, Ledger, Receipt, clean_up
 from ovd_pipeline.plan import Plan, StoredImages, make_plan, write_images
+from ovd_pipeline.repair import reopen_damaged, salvage_captions
 from ovd_pipeline.runner import Runner
 from ovd_pipeline.stages.context import Context
 from ovd_pipeline.stages.tasks import caption_task, prompt_task, shard_task
@@ -54,17 +56,17 @@ def run_job(
     ledger = Ledger(out, earlier or _new_claim(spec, plan, settings, inputs, runner, source))
     ledger.stake()
     try:
-        reopen_damaged(out)
+        claims.fetch_model("text_encoder", spec.text_encoder, ledger.claim.models["text_encoder"])
         context = _store_plan(spec, plan, with_captions, ledger)
+        reopen_damaged(out, partial(salvage_captions, context))
         tasks = [shard_task(context), prompt_task(ledger, plan.classes, spec.mean_prompt)]
         if with_captions:
             tasks.insert(0, caption_task(context))
             _adopt_captions(tasks[0], source, captions_from)
-        for role, pinned in ledger.claim.models.items():
-            if role != "captioner" or tasks[0].unfinished():
-                claims.fetch_model(role, settings[role], pinned)
-        if with_captions and spec.select == "clip" and tasks[0].unfinished():
-            store_class_means(context, plan, runner)
+        if with_captions and tasks[0].unfinished():
+            claims.fetch_model("captioner", spec.captioner, ledger.claim.models["captioner"])
+            if spec.select == "clip":
+                store_class_means(context, plan, runner)
         if not run_in_turn(runner, tasks, part):
             return None
         return finish_output(ledger, tasks, plan, settings, seconds)
@@ -95,18 +97,6 @@ def finished_manifest(out: Store) -> Manifest | None:
     if out.exists(WORK):
         clean_up(out, manifest)
     return manifest
-
-
-def reopen_damaged(out: Store) -> None:
-    """Turn a finished output that has lost files back into an unfinished one."""
-    if not out.exists(MANIFEST):
-        return
-    files = read_manifest(out).files
-    if damaged := list(damaged_files(out, files)):
-        if any(name.startswith(CAPTIONS) for name in damaged):  # new captions may differ from the shards' own
-            damaged += [name for name in files if name.startswith("shards")]
-        for name in (*damaged, MANIFEST):
-            out.remove(name)
 
 
 def _new_claim(

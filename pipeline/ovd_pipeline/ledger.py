@@ -1,4 +1,4 @@
-"""OUT/work: whose output this is, and which units are finished. It is removed once the manifest is written.
+"""OUT/ovd-work: whose output this is, and which units are finished. Removed once the manifest is written.
 
 There are no locks. A run claims the folder by leaving a file and then looking for a rival's, a unit's files
 are never replaced once they are there, and its receipt is written after them.
@@ -24,7 +24,7 @@ from ovd_manifests.manifest import (
 from ovd_manifests.skipped import Skip
 from ovd_manifests.store import FileInfo, Store
 
-WORK = "work"
+WORK = "ovd-work"  # a name that no folder of the user's has
 _CLAIMS = f"{WORK}/claims"
 
 

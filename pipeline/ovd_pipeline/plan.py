@@ -25,6 +25,7 @@ from ovd_pipeline.datasets.img2dataset import NOT_DOWNLOADED, Downloads
 from ovd_pipeline.datasets.selection import Selector
 from ovd_pipeline.datasets.source import Source
 from ovd_pipeline.datasets.spec import Spec
+from ovd_pipeline.datasets.splits import coco_split
 from ovd_pipeline.datasets.visual_genome import read_visual_genome
 from ovd_pipeline.datasets.voc import read_voc
 from ovd_pipeline.datasets.yolo import read_yolo
@@ -90,12 +91,16 @@ def read_source(spec: Spec) -> Source:
         return read_coco_captions(spec.annotations)
     if spec.format == "voc":
         return read_voc(spec.annotations, spec.split)
-    return read_yolo(spec.annotations, spec.split) if spec.format == "yolo" else read_coco(spec.annotations)
+    return (
+        read_yolo(spec.annotations, spec.split, spec.images)
+        if spec.format == "yolo"
+        else read_coco(spec.annotations)
+    )
 
 
 def make_plan(spec: Spec, with_captions: bool) -> Plan:
     """Read and select, and find each image's file. No image is opened."""
-    finder = ImageFinder(spec.images)
+    finder = ImageFinder(spec.images, coco_split(spec.annotations) if spec.format == "coco" else "")
     downloads = Downloads(spec.annotations) if spec.format == "webdataset" else None
     source = Source(downloads.images(), []) if downloads else read_source(spec)
     selector = Selector(spec, source.classes, keep_crowds=not with_captions)

@@ -33,7 +33,7 @@ _NODE_ENVIRONMENT = {
     "RAY_DISABLE_IMPORT_WARNING": "1",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     # glibc would hand each large tensor back to the kernel, and then fault its pages in again.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
 }
 
@@ -175,6 +175,8 @@ def _succeeded(ray: Any, call: Any) -> bool:
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, UserError | OSError):
             raise UserError(str(error.cause)) from None
+        if type(error.cause).__name__ == "OutOfMemoryError":  # torch's, which the driver does not import
+            raise UserError("a GPU ran out of memory: stop whatever else is using it, and rerun") from None
         raise
     except ray.exceptions.RayError:
         return False

@@ -122,6 +122,24 @@ def test_a_name_that_fits_two_files_is_not_guessed(tmp_path):
     assert reasons(read(path)[1])["0", None] == "ambiguous image name"
 
 
+@pytest.mark.parametrize(
+    ("name", "namesake"), [("0.jpg", "Validation/0.jpg"), ("cam1/0.jpg", "Train/cam2/0.jpg")]
+)
+def test_a_missing_image_is_not_replaced_by_a_namesake(tmp_path, name, namesake):
+    content = coco(2)
+    content["images"][0]["file_name"], content["images"][1]["file_name"] = name, "cam1/1.jpg"
+    write(tmp_path / "annotations" / "instances_Train.json", content)
+    for path in (namesake, "Train/cam1/1.jpg"):
+        write(tmp_path / "images" / path, image_bytes(picture()))
+    assert reasons(read(tmp_path)[1])["0", None] == "missing image"
+
+
+def test_a_damaged_exif_block_is_ignored(tmp_path):
+    path = write_coco(tmp_path, coco(1))
+    picture().save(tmp_path / "0.jpg", "PNG", exif=b"Exif\0\0not a TIFF header")
+    assert boxes(read(path)[0]) == CLEAN
+
+
 def test_names_that_match_no_file_get_an_example_of_each(tmp_path):
     path = write(tmp_path / "a.json", coco(6))
     write(tmp_path / "photos" / "IMG_1.jpg", image_bytes(picture()))

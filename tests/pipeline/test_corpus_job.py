@@ -131,9 +131,11 @@ def test_bad_input_harms_no_corpus_and_blocks_no_rerun(build, tmp_path, override
     assert build("new").manifest.files == earlier.manifest.files
 
 
-@pytest.mark.parametrize("name", ["embeddings.npy", "work/notes.txt"])
-def test_a_strangers_files_are_left_alone(build, tmp_path, name):
-    path = write(tmp_path / "out" / name, "precious")
+def test_a_strangers_files_are_left_alone(build, tmp_path):
+    notes = write(tmp_path / "other" / "work" / "notes.txt", "precious")
+    build("other")
+    assert notes.read_text() == "precious"
+    path = write(tmp_path / "out" / "embeddings.npy", "precious")
     with pytest.raises(UserError, match="another --out"):
         build("out")
     assert path.read_text() == "precious"

@@ -74,7 +74,7 @@ def test_the_output_accounts_for_its_input(finished, dataset):
     assert [item.captions for s in stored for item in s.record.objects] == [row["captions"] for row in rows]
     classes = pq.read_table(out / "classes.parquet").to_pydict()
     assert classes["object_count"] == [sum(row["name"] == name for row in rows) for name in classes["name"]]
-    assert "intact" in verify_output(Store(out)) and not (out / "work").exists()
+    assert "intact" in verify_output(Store(out)) and not (out / "ovd-work").exists()
     assert "truncated image 4" in summarise(Store(out), manifest)
 
 
@@ -151,6 +151,14 @@ def test_verify_names_damage_and_a_rerun_repairs_it(finished, dataset, tiny, cop
     runner = InlineRunner()
     assert run(dataset, copy, tiny, runner).files == finished[1].files
     assert "captions" not in dict(runner.ran)
+
+
+def test_lost_captions_come_back_from_the_shards(finished, dataset, tiny, copy):
+    shutil.rmtree(copy / "captions")
+    own, runner = write(copy / "work" / "notes.txt", "mine"), InlineRunner()
+    (copy / "shards" / "000002.tar").unlink()
+    assert run(dataset, copy, tiny, runner).files == finished[1].files
+    assert [unit for stage, unit in runner.ran if stage == "captions"] == [4, 5] and own.exists()
 
 
 def test_parts_complete_one_output_in_any_order(finished, dataset, tiny, tmp_path):

@@ -19,7 +19,7 @@ def test_a_run_from_and_to_s3_equals_a_local_one(bucket, tiny, tmp_path):
     manifest = run(remote.url, out, tiny, runner)
     assert [unit for stage, unit in runner.ran if stage == "captions"] == [1]
     assert manifest.files == run(dataset, tmp_path / "out", tiny).files
-    assert "intact" in verify_output(Store(out)) and not remote.fs.find(f"{out}/work")
+    assert "intact" in verify_output(Store(out)) and not remote.fs.find(f"{out}/ovd-work")
     with pytest.raises(UserError, match="different run"):
         run(remote.url, out, [*tiny, "seed=1"])
 

@@ -90,3 +90,28 @@ def test_bad_yolo_lines_are_named(tmp_path, line, message):
     write(tmp_path / "labels" / "a.txt", f"\n{line}")
     with pytest.raises(UserError, match=rf"a\.txt, line 2.*{message}"):
         read(tmp_path)
+
+
+def test_yolo_labels_with_their_images_elsewhere(tmp_path):
+    classes = write(tmp_path / "set" / "labels" / "classes.txt", "hard hat\nno")
+    write(tmp_path / "set" / "labels" / "a.txt", LABELS)
+    write(tmp_path / "photos" / "a.png", image_bytes(picture(), "PNG"))
+    for dataset in (tmp_path / "set", classes):
+        assert boxes(read(dataset, images=[str(tmp_path / "photos")])[0]) == YOLO_BOXES
+
+
+def test_yolo_poses_in_a_dataset_away_from_its_yaml(tmp_path):
+    config = write(
+        tmp_path / "cfg" / "my.yaml", "path: ../set\ntrain: images\nkpt_shape: [2, 2]\nnames: [hard hat]"
+    )
+    write(tmp_path / "set" / "labels" / "a.txt", "0 0.5 0.5 0.25 0.5 0.1 0.1 0.9 0.9")
+    write(tmp_path / "set" / "images" / "a.jpg", image_bytes(picture()))
+    assert boxes(read(config, images=[str(tmp_path / "set")])[0]) == YOLO_BOXES[:1]
+
+
+def test_voc_from_cvat_with_a_turned_box_and_names_for_every_split(tmp_path):
+    turn = "<attributes><attribute><name>rotation</name><value>90.0</value></attribute></attributes></object>"
+    write(tmp_path / "a.xml", XML.replace("</object>", turn))
+    write(tmp_path / "a.jpg", image_bytes(picture()))
+    records, _ = read(tmp_path, "names.pottedplant=fern", "names.absent=ghost")
+    assert boxes(records) == [("fern", (0, 14.25, 44.25, 19.5))]

@@ -17,10 +17,32 @@ class SigmoidGelu(nn.Module):
         return inputs
 
 
+class PackedLinear(nn.Module):
+    """A float32 product with weights stored as float16, packed once for FBGEMM.
+
+    Decoding is limited by reading the weights at every step, and this halves what is read.
+    """
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        bias = None if linear.bias is None else linear.bias.detach()
+        self.packed = torch.ops.quantized.linear_prepack_fp16(linear.weight.detach(), bias)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.ops.quantized.linear_dynamic_fp16(inputs, self.packed)
+
+
+def can_pack(linear: nn.Linear) -> bool:
+    """Only weights that float16 holds to float32's own precision, as it does those published in bfloat16."""
+    weight = linear.weight.detach()
+    has_kernel = torch.backends.quantized.engine in ("x86", "fbgemm")
+    return has_kernel and bool(weight.half().float().sub_(weight).abs_().max() < 1e-7)
+
+
 def tune_for_cpu(model: nn.Module) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if isinstance(child, GELUTanh):
                 setattr(parent, name, SigmoidGelu())
-            elif isinstance(child, nn.Linear):  # products are quicker when the weight needs no transposing
-                child.weight.data = child.weight.data.T.contiguous().T
+            elif isinstance(child, nn.Linear) and can_pack(child):
+                setattr(parent, name, PackedLinear(child))

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from transformers import AttentionInterface
 
+from ovd_corpus.hardware import can_compile
 from ovd_pipeline.captioning.cuda_graphs import GraphCache
 
 ATTENTION = "ovdkit_shared_prompt"
@@ -71,7 +72,7 @@ class SharedPromptDecoder:
         self.crops = self.capacity = 0
         self.graphs = GraphCache()
         self.visible = torch.empty(0)  # [rows, columns]: which of its crop's cache each row attends to
-        if model.device.type == "cuda":
+        if can_compile(model.device):
             self.compile()
 
     def start(
@@ -147,16 +148,15 @@ class SharedPromptDecoder:
         return output.last_hidden_state[:, 0]
 
     def _reserve(self, crops: int, columns: int) -> None:
-        """Keep the caches while they fit and are half used: captured graphs hold their addresses."""
+        """The caches are kept while they fit, since captured graphs hold their addresses."""
         if (
-            crops <= self.crops < 2 * crops
+            crops <= self.crops
             and columns < self.capacity
             and self.crops * self.max_lanes <= len(self.visible)
         ):
             return
-        self.graphs, self.crops = GraphCache(), 0
-        for attention in self.attentions:  # freed first, so that old and new are never held together
-            attention.tree_keys = attention.tree_values = None
+        crops = max(crops, self.crops)
+        self.release()  # first, so that old and new are never held together
         capacity = _round_up(columns + 16, 64)
         like = self.model.get_input_embeddings().weight
         for attention in self.attentions:
@@ -164,6 +164,11 @@ class SharedPromptDecoder:
             attention.tree_keys, attention.tree_values = like.new_zeros(shape), like.new_zeros(shape)
         self.visible = like.new_zeros((crops * self.max_lanes, capacity), dtype=torch.bool)
         self.crops, self.capacity = crops, capacity
+
+    def release(self) -> None:
+        self.graphs, self.crops = GraphCache(), 0
+        for attention in self.attentions:
+            attention.tree_keys = attention.tree_values = None
 
     def compile(self, **options: Any) -> None:
         """Layer by layer: identical layers share one compilation, so that a worker starts in seconds."""

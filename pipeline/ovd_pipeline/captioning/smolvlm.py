@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ovd_corpus.hardware import can_compile
 from ovd_pipeline.captioning.cpu_float32 import tune_for_cpu
 from ovd_pipeline.captioning.interface import Decoding, Request
 from ovd_pipeline.captioning.pretrained import Pretrained
@@ -35,12 +36,12 @@ class SmolVLM(Pretrained):
             tokens[places[-1] + 1 :], skip_special_tokens=False
         )
 
-        self.decoder = SharedPromptDecoder(model.model.text_model, model.lm_head)
-        if self.device.type == "cuda":
+        if can_compile(self.device):
             for layer in model.model.vision_model.encoder.layers:
                 layer.compile()
-        elif model.dtype == torch.float32:
+        elif self.device.type == "cpu" and model.dtype == torch.float32:
             tune_for_cpu(model)
+        self.decoder = SharedPromptDecoder(model.model.text_model, model.lm_head)
 
     def prepare(self, crop: Image.Image) -> np.ndarray:
         return np.asarray(crop.resize((self.side, self.side), self.resample))

@@ -23,8 +23,9 @@ from ovd_pipeline.corpus.caption_files import PIECE_BYTES
 from ovd_pipeline.corpus.inputs import Inputs, digest
 from ovd_pipeline.datasets.rare_names import NameFilter
 from ovd_pipeline.finish import all_receipts
-from ovd_pipeline.job import finished_manifest, reopen_damaged
+from ovd_pipeline.job import finished_manifest
 from ovd_pipeline.ledger import WORK, Claim, Ledger, Receipt, read_claim
+from ovd_pipeline.repair import reopen_damaged
 from ovd_pipeline.runner import Runner
 from ovd_pipeline.settings import CorpusSettings
 from ovd_pipeline.stages.tasks import build_stage
@@ -96,10 +97,6 @@ def _earlier_claim(out: Store, settings: dict[str, Any], inputs: dict[str, str])
     if claim is None:
         if any(name in (CONCEPTS, EMBEDDINGS) or name.startswith("centroids-") for name in out.sizes()):
             raise UserError(f"{out.show()} holds a corpus of unknown origin: use another --out")
-        if out.exists(WORK) and {entry.name for entry in out.entries(WORK)} - {"claims"}:
-            raise UserError(
-                f"{out.show(WORK)} is in the way of this run's own work folder: use another --out"
-            )
         return None
     if claim.settings.get("command") != COMMAND:
         raise UserError(f"{out.show()} holds unfinished shards: use another --out")

@@ -1,6 +1,5 @@
 """COCO-style JSON: COCO and LVIS themselves, and what Roboflow, CVAT and Label Studio export."""
 
-import math
 import re
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.records import Box, ImageRecord, ObjectRecord
 from ovd_manifests.skipped import Skip
 from ovd_pipeline.datasets.source import NO_BOX, Id, Source, id_text, read_json
+from ovd_pipeline.geometry import enclose_tilted
 
 _NULL = msgspec.Raw(b"null")
 _MASK = msgspec.json.Decoder(list[list[float] | float] | dict[str, Any] | None, strict=False)
@@ -148,9 +148,4 @@ def _box(annotation: _Annotation, mask: Any) -> Box:
         return NO_BOX
     x, y, width, height = numbers
     degrees = annotation.attributes.get("rotation") if isinstance(annotation.attributes, dict) else None
-    if not degrees or not isinstance(degrees, int | float) or min(width, height) <= 0:
-        return x, y, width, height
-    # CVAT stores a tilted box upright, with its angle apart: take the box that encloses it.
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    across, down = round(width * cos + height * sin, 4), round(width * sin + height * cos, 4)
-    return x + (width - across) / 2, y + (height - down) / 2, across, down
+    return enclose_tilted((x, y, width, height), degrees if isinstance(degrees, int | float) else 0)

@@ -2,40 +2,20 @@
 
 import posixpath
 import re
-from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
+from ovd_pipeline.datasets.splits import choose_split, coco_split, standard_split
 
 Format = Literal["coco", "visual_genome", "voc", "yolo", "coco_captions", "webdataset"]
 YOLO_CLASS_LISTS = ("classes.txt", "obj.names")
-_ALIASES = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
 
 
 class Export(NamedTuple):
     format: Format
     annotations: str
     images: list[str]
-
-
-def standard_split(name: str) -> str:
-    """`Validation`, `valid` and `val2017` are all `val`."""
-    name = re.sub(r"20\d\d$", "", name.lower())
-    return _ALIASES.get(name, name)
-
-
-def choose_split(available: Collection[str], wanted: str | None, where: str) -> str:
-    """The split asked for; otherwise the training split, or the only one."""
-    if wanted is not None and wanted in available:
-        return wanted
-    matches = [name for name in available if standard_split(name) == standard_split(wanted or "train")]
-    if not wanted and len(available) == 1:
-        matches = list(available)
-    if len(matches) != 1:
-        choices = ", ".join(sorted(filter(None, available))) or "none; leave out --split"
-        raise UserError(f"{where} has no single '{wanted or 'train'}' split. Splits for --split: {choices}")
-    return matches[0]
 
 
 def is_yolo_config(path: str) -> bool:
@@ -48,6 +28,12 @@ def is_yolo_config(path: str) -> bool:
     }
 
 
+def yolo_root(path: str) -> str:
+    """labelImg keeps its class list among the labels."""
+    folder = posixpath.dirname(path)
+    return posixpath.dirname(folder) if path.endswith("/labels/classes.txt") else folder
+
+
 def detect_export(path: str, kind: Format | None, split: str | None) -> Export:
     store = Store(path)
     path = store.location
@@ -58,14 +44,14 @@ def detect_export(path: str, kind: Format | None, split: str | None) -> Export:
         raise UserError(f"{path} is a file: give the folder that holds img2dataset's .tar files")
     if kind == "coco_captions" or (not kind and name.startswith("captions_")):
         return Export("coco_captions", path, _coco_image_folders(path))
-    if kind == "yolo" or name.lower().endswith((".yaml", ".yml")):
-        return Export("yolo", path, [folder])
+    if kind == "yolo" or name.lower().endswith((".yaml", ".yml")) or name in YOLO_CLASS_LISTS:
+        return Export("yolo", path, [yolo_root(path)])
     if kind == "visual_genome" or (
         not kind and name == "objects.json" and Store(folder).exists("image_data.json")
     ):
         return Export("visual_genome", path, [f"{folder}/VG_100K", f"{folder}/VG_100K_2", folder])
     if split:
-        choose_split([_coco_split(path)], split, path)
+        choose_split([coco_split(path)], split, path)
     return Export("coco", path, _coco_image_folders(path))
 
 
@@ -85,12 +71,11 @@ def _detect_in_folder(root: str, kind: Format | None, split: str | None) -> Expo
         configs = [n for n in top if n.endswith((".yaml", ".yml")) and is_yolo_config(f"{root}/{n}")]
         if len(configs) > 1 and "data.yaml" not in configs:
             raise UserError(f"{root} has several YOLO files ({', '.join(configs)}): give the path of one")
-        for name in ("data.yaml", *configs, *YOLO_CLASS_LISTS):
-            if name in configs or (name in YOLO_CLASS_LISTS and name in top and kind == "yolo"):
-                return Export("yolo", f"{root}/{name}", [root])
+        if configs:
+            return Export("yolo", f"{root}/{'data.yaml' if 'data.yaml' in configs else configs[0]}", [root])
     if kind in (None, "coco"):
         files = [name for name in top + below if name.endswith(".json") and _holds_boxes(store, name)]
-        by_split = {_coco_split(name): name for name in files}
+        by_split = {coco_split(name): name for name in files}
         if len(by_split) < len(files):
             raise UserError(f"{root} has several COCO files ({', '.join(files[:6])}): give the path of one")
         if files:
@@ -104,7 +89,8 @@ def _detect_in_folder(root: str, kind: Format | None, split: str | None) -> Expo
         if holders:
             folder = f"{root}/{choose_split(holders, split, root)}"
             return Export("voc", folder, [folder])
-    if not kind and (name := next((name for name in YOLO_CLASS_LISTS if name in top), "")):
+    lists = [name for name in (*YOLO_CLASS_LISTS, "labels/classes.txt") if name in top + below]
+    if kind in (None, "yolo") and (name := next(iter(lists), "")):
         return Export("yolo", f"{root}/{name}", [root])
     if len(folders) == 1:  # as an archive unpacks, or VOCdevkit/VOC2012
         return _detect_in_folder(f"{root}/{folders[0]}", kind, split)
@@ -127,18 +113,8 @@ def _holds_boxes(store: Store, name: str) -> bool:
     return any(key in ends for key in (b'"bbox"', b'"images"', b'"annotations"', b'"supercategory"'))
 
 
-def _coco_split(path: str) -> str:
-    """`valid/_annotations.coco.json` is `valid`, and `annotations/instances_Train.json` is `Train`."""
-    folder, name = posixpath.split(path)
-    stem = name.removesuffix(".json")
-    if stem.startswith(("instances_", "captions_")):
-        return stem.partition("_")[2]
-    words = [*re.split(r"[\W_]+", stem), posixpath.basename(folder)]
-    return next((word for word in words if standard_split(word) in ("train", "val", "test")), "")
-
-
 def _coco_image_folders(path: str) -> list[str]:
-    folder, split = posixpath.dirname(path), _coco_split(path)
+    folder, split = posixpath.dirname(path), coco_split(path)
     root = posixpath.dirname(folder) if posixpath.basename(folder).lower() == "annotations" else folder
     by_split = [f"{root}/{split}", f"{root}/images/{split}"] if split else []
     return [*by_split, root, f"{root}/images"]

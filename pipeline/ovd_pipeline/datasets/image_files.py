@@ -9,6 +9,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from ovd_manifests.store import Entry, Store
+from ovd_pipeline.datasets.splits import standard_split
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 MISSING = "missing image"
@@ -43,7 +44,9 @@ def _leads_back(link: Path) -> bool:
 class ImageFinder:
     """Tries a name as written below each folder, then the one file anywhere below them that ends like it."""
 
-    def __init__(self, folders: Sequence[str]) -> None:
+    def __init__(self, folders: Sequence[str], split: str = "") -> None:
+        """Given the annotations' split, a namesake in another split's folder is never taken."""
+        self._other_splits = {"train", "val", "test"} - {standard_split(split)} if split else set()
         self.stores = [Store(folder) for folder in folders]
         self._real_roots = [Path(store.root).resolve() for store in self.stores if store.is_local]
         self._listings: dict[tuple[int, str], dict[str, Entry]] = {}
@@ -59,7 +62,8 @@ class ImageFinder:
                     return self._checked(index, name, entry)
         for spelling in (name, unquote(name)):  # Label Studio writes URLs
             parts = _comparable(spelling).replace("?d=", "/").split("/")
-            if candidates := self._by_stem.get(posixpath.splitext(parts[-1])[0]):
+            candidates = self._by_stem.get(posixpath.splitext(parts[-1])[0], [])
+            if candidates := [each for each in candidates if self._may_stand_for(name, each[2])]:
                 scores = [_likeness(parts, _comparable(path).split("/")) for path, *_ in candidates]
                 if scores.count(max(scores)) > 1:
                     return "ambiguous image name"
@@ -70,6 +74,20 @@ class ImageFinder:
         """The path of some image that is there."""
         found = next(iter(self._by_stem.values()), None)
         return self.stores[found[0][1]].show(found[0][2]) if found else None
+
+    def _may_stand_for(self, name: str, found: str) -> bool:
+        """Cameras and splits repeat file names, so a namesake in a rival folder is another picture."""
+        folder, parts = posixpath.dirname(name), found.split("/")[:-1]
+        if any(standard_split(part) in self._other_splits for part in parts if part not in name.split("/")):
+            return False
+        is_elsewhere = folder and not f"/{posixpath.dirname(found)}".endswith(f"/{folder}")
+        return not (is_elsewhere and folder in self._folders_with_images)
+
+    @cached_property
+    def _folders_with_images(self) -> set[str]:
+        """Every ending of their paths, so `a/b` also as `b`."""
+        paths = {posixpath.dirname(found[2]) for each in self._by_stem.values() for found in each}
+        return {path.split("/", depth)[-1] for path in paths for depth in range(path.count("/") + 1)}
 
     def _listing(self, index: int, folder: str) -> dict[str, Entry]:
         if (index, folder) not in self._listings:

@@ -78,9 +78,9 @@ class Selector:
 
     def _adopt_classes(self, records: list[ClassRecord]) -> None:
         spec, labels = self.spec, {record.source_name for record in records}
-        if not self._is_open and (
-            unknown := sorted({*spec.names, *spec.base_classes, *spec.novel_classes} - labels)
-        ):
+        named = {*spec.names, *spec.base_classes, *spec.novel_classes}
+        is_partial = spec.format == "voc" and named & labels  # a VOC split knows only the classes that it has
+        if not self._is_open and not is_partial and (unknown := sorted(named - labels)):
             raise UserError(
                 f"the settings name the class '{unknown[0]}', which {spec.annotations} does not have; "
                 f"its classes include {', '.join(sorted(labels)[:20])}"

@@ -7,9 +7,11 @@ from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import Box, ImageRecord, ObjectRecord
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.exports import choose_split, standard_split
 from ovd_pipeline.datasets.source import NO_BOX, Source, read_text
+from ovd_pipeline.datasets.splits import choose_split, standard_split
+from ovd_pipeline.geometry import enclose_tilted
 
+_ROTATION = "attributes/attribute[name='rotation']/value"
 _RUN_TOGETHER = {"diningtable": "dining table", "pottedplant": "potted plant", "tvmonitor": "tv monitor"}
 
 
@@ -69,7 +71,7 @@ def _read_image(store: Store, stem: str, name: str) -> ImageRecord:
                 f"{stem}-{number}",
                 [_text(element, "name")],
                 [],
-                _box(element.find("bndbox")),
+                enclose_tilted(_box(element.find("bndbox")), float(_text(element, _ROTATION) or 0)),
                 difficult=_text(element, "difficult").lower() in ("1", "true"),
             )
             for number, element in enumerate(root.findall("object"), 1)  # direct children: not body parts

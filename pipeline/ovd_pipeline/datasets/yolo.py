@@ -15,14 +15,16 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.records import Box, ImageRecord, ObjectRecord
 from ovd_manifests.skipped import Skip
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.exports import YOLO_CLASS_LISTS, choose_split, standard_split
+from ovd_pipeline.datasets.exports import YOLO_CLASS_LISTS, yolo_root
 from ovd_pipeline.datasets.image_files import is_image_name, walk
 from ovd_pipeline.datasets.source import Source, read_text
+from ovd_pipeline.datasets.splits import choose_split, standard_split
+
+Files = dict[str, str]  # each file's path, by its name within the dataset
 
 
-def read_yolo(path: str, split: str | None) -> Source:
-    store = Store(posixpath.dirname(path))
-    files = {name for name, _ in walk(store)}
+def read_yolo(path: str, split: str | None, image_folders: list[str]) -> Source:
+    files = _gather_files([yolo_root(path), *image_folders])
     config = _list_config(path, files) if path.endswith(YOLO_CLASS_LISTS) else _yaml_config(path)
     names = config["names"]
     labels = {
@@ -33,9 +35,7 @@ def read_yolo(path: str, split: str | None) -> Source:
     splits = [key for key in config if config[key] and standard_split(key) in ("", "train", "val", "test")]
     entries = config[choose_split(splits, split, path)]
     entries = entries if isinstance(entries, list) else [entries]
-    listed = [
-        name for entry in entries for name in _members(store, files, str(entry), config.get("path") or "")
-    ]
+    listed = [name for entry in entries for name in _members(files, str(entry), config.get("path") or "")]
     image_names = list(dict.fromkeys(name for name in listed if is_image_name(name)))
     label_files = {name: _label_file(name, files) for name in image_names}
     if not any(label_files.values()):
@@ -47,12 +47,24 @@ def read_yolo(path: str, split: str | None) -> Source:
     def images() -> Iterator[ImageRecord]:
         for name, label_file in label_files.items():
             objects = []
-            for number, key, box in _read_labels(store.show(label_file), rows) if label_file else ():
+            for number, key, box in (
+                _read_labels(files[label_file], rows, "kpt_shape" in config) if label_file else ()
+            ):
                 objects.append(ObjectRecord(f"{name}:{number}", [labels[key]], [rows[key]], box))
             yield ImageRecord(name, name, 0, 0, objects)
 
     classes = [ClassRecord(key, label, label) for key, label in labels.items()]
-    return Source(images(), classes, tuple(_orphans(store, files, set(filter(None, label_files.values())))))
+    return Source(images(), classes, tuple(_orphans(files, set(filter(None, label_files.values())))))
+
+
+def _gather_files(folders: list[str]) -> Files:
+    """A further folder is the dataset's root if it has labels, and otherwise its `images`."""
+    files: Files = {}
+    for number, folder in enumerate(dict.fromkeys(Store(folder).location for folder in folders)):
+        names = [name for name, _ in walk(Store(folder))]
+        prefix = "images/" if number and not any(name.endswith(".txt") for name in names) else ""
+        files = {prefix + name: f"{folder}/{name}" for name in names} | files
+    return files
 
 
 def _yaml_config(path: str) -> dict[str, Any]:
@@ -65,7 +77,7 @@ def _yaml_config(path: str) -> dict[str, Any]:
     return config
 
 
-def _list_config(path: str, files: set[str]) -> dict[str, Any]:
+def _list_config(path: str, files: Files) -> dict[str, Any]:
     """Label Studio and CVAT write a class list instead of a data.yaml; the folders tell the splits."""
     splits: dict[str, list[str]] = {}
     for folder in sorted({posixpath.dirname(name) for name in files if is_image_name(name)}):
@@ -76,7 +88,7 @@ def _list_config(path: str, files: set[str]) -> dict[str, Any]:
     return {"names": read_text(path).strip().splitlines(), **splits}
 
 
-def _members(store: Store, files: set[str], entry: str, base: str) -> list[str]:
+def _members(files: Files, entry: str, base: str) -> list[str]:
     """The files that a split's entry means: a folder, an image, or a text file that lists images.
 
     Entries name places on the exporting machine (`../train/images`, `C:\\sets\\train`), so the longest
@@ -88,25 +100,25 @@ def _members(store: Store, files: set[str], entry: str, base: str) -> list[str]:
         return [next((ending for ending in endings if ending in files), endings[0])]
     for ending in endings:
         if ending in files:
-            lines = [line.strip() for line in read_text(store.show(ending)).splitlines()]
-            return [
-                name for line in lines if is_image_name(line) for name in _members(store, files, line, "")
-            ]
+            lines = [line.strip() for line in read_text(files[ending]).splitlines()]
+            return [name for line in lines if is_image_name(line) for name in _members(files, line, "")]
         if inside := sorted(name for name in files if name.startswith(f"{ending}/")):
             return inside
     if entry.strip("./"):
-        raise UserError(f"{store.show()} has no '{entry}', which its YOLO file names")
+        raise UserError(
+            f"the YOLO file names '{entry}', which is not beside it: give its dataset's folder with --images"
+        )
     return sorted(files)
 
 
-def _label_file(image: str, files: set[str]) -> str | None:
+def _label_file(image: str, files: Files) -> str | None:
     beside = posixpath.splitext(image)[0] + ".txt"
     in_labels = "/labels/".join(f"/{beside}".rsplit("/images/", 1))[1:]
     return next((name for name in (in_labels, beside) if name in files), None)
 
 
-def _read_labels(path: str, rows: dict[str, int]) -> Iterator[tuple[int, str, Box]]:
-    """A line is a class, then a centre and size (and perhaps a score), or the corners of a polygon."""
+def _read_labels(path: str, rows: dict[str, int], has_keypoints: bool) -> Iterator[tuple[int, str, Box]]:
+    """A line is a class, then a centre and size (and a score or keypoints), or the corners of a polygon."""
     for number, line in enumerate(read_text(path).splitlines(), 1):
         if not line.strip():
             continue
@@ -114,6 +126,7 @@ def _read_labels(path: str, rows: dict[str, int]) -> Iterator[tuple[int, str, Bo
             key, *values = map(float, line.split())
         except ValueError:
             raise UserError(f"{path}, line {number}: expected numbers, found '{line[:60]}'") from None
+        values = values[:4] if has_keypoints else values
         if f"{key:g}" not in rows:
             raise UserError(f"{path}, line {number}: class {key:g} is not among the {len(rows)} names")
         if len(values) < 4 or (len(values) > 5 and len(values) % 2) or max(values[:4]) > 2:
@@ -128,12 +141,12 @@ def _read_labels(path: str, rows: dict[str, int]) -> Iterator[tuple[int, str, Bo
             yield number, f"{key:g}", (min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys))
 
 
-def _orphans(store: Store, files: set[str], used: set[str]) -> Iterator[Skip]:
+def _orphans(files: Files, used: set[str]) -> Iterator[Skip]:
     """Boxes in the split's label folders whose image is not in the export."""
     folders = {posixpath.dirname(name) for name in used}
     owned = {_label_file(name, files) for name in files if is_image_name(name)}
-    for name in sorted(files - owned):
+    for name in sorted(files.keys() - owned):
         if name.endswith(".txt") and posixpath.dirname(name) in folders:
-            for number, line in enumerate(read_text(store.show(name)).splitlines(), 1):
+            for number, line in enumerate(read_text(files[name]).splitlines(), 1):
                 if re.fullmatch(r"\s*\d+(\s+[-+.\deE]+){4,}\s*", line):
                     yield Skip(name, f"{name}:{number}", "missing image")

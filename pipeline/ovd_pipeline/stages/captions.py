@@ -12,6 +12,7 @@ from ovd_manifests.captions import CaptionRow, captions_bytes, captions_name
 from ovd_manifests.errors import UserError
 from ovd_pipeline.captioning.loading import load_captioner
 from ovd_pipeline.captioning.sampler import Crop, Sampler
+from ovd_pipeline.captioning.shared_prompt import SharedPromptDecoder
 from ovd_pipeline.ledger import Receipt
 from ovd_pipeline.loading import prefetch
 from ovd_pipeline.plan import PlannedImage
@@ -86,5 +87,7 @@ class CaptionStage:
                 if len(batch) == 1:
                     raise UserError("the GPU has too little free memory to caption even one crop") from None
             self.batch_size = len(batch) // 2
+            if isinstance(decoder := getattr(self.captioner, "decoder", None), SharedPromptDecoder):
+                decoder.release()
             torch.cuda.empty_cache()
         return captions

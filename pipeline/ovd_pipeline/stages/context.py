@@ -59,12 +59,16 @@ class Context:
         """The images from that of the first of these sorted objects to that of the last."""
         return self._read(*self.images.holding(objects[0], objects[-1] + 1))
 
+    def numbers_of(self, image: PlannedImage, wanted: Container[int]) -> dict[str, int]:
+        """The numbers of those of the image's objects that are wanted, by id."""
+        numbered = enumerate(image.record.objects, int(self.images.first_objects[image.number]))
+        return {item.id: number for number, item in numbered if number in wanted}
+
     def crop_objects(
         self, image: PlannedImage, wanted: Container[int], crashers: frozenset[int]
     ) -> Iterator[Cropped]:
         """Those of the image's objects whose numbers are wanted, unless they turn out to be skipped."""
-        numbered = enumerate(image.record.objects, int(self.images.first_objects[image.number]))
-        if numbers := {item.id: number for number, item in numbered if number in wanted}:
+        if numbers := self.numbers_of(image, wanted):
             record, data, pixels, _, _ = self.loader.load(image, crashers)
             checksum = describe(data).sha256
             for item in record.objects:

@@ -1,6 +1,7 @@
 """The examples stage: a chunk in, its crops' CLIP embeddings and their texts out."""
 
 from collections import Counter
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -8,13 +9,13 @@ import pyarrow as pa
 
 from ovd_corpus.image_encoder import ImageEncoder
 from ovd_manifests.arrays import array_bytes, table_bytes
-from ovd_manifests.images import ImageError, decode_upright
+from ovd_manifests.images import ImageError, decode_image, decode_upright
 from ovd_manifests.records import ImageRecord
 from ovd_pipeline.geometry import clip_box, crop_with_margin
 from ovd_pipeline.ledger import Ledger, Receipt
 from ovd_pipeline.loading import prefetch
 from ovd_pipeline.stages.devices import worker_device
-from ovd_pipeline.style.sources import Chunk
+from ovd_pipeline.style.sources import Captioned, Chunk
 from ovd_pipeline.task import Hardware
 
 SCHEMA = pa.schema({"crop": pa.int64(), "style": pa.string(), "text": pa.large_string()})
@@ -32,7 +33,12 @@ class ExampleStage:
             self.ledger.out.read(self.ledger.scratch(f"chunks/{unit}.json")), type=Chunk
         )
         counts, rows, embeddings, waiting = Counter[str](), [], [], []
-        for crops, skipped in prefetch(self._crops, chunk.read(), self.threads, ahead=4 * self.threads):
+        for crops, skipped in prefetch(
+            partial(self._crops, is_oriented=isinstance(chunk, Captioned)),
+            chunk.read(),
+            self.threads,
+            ahead=4 * self.threads,
+        ):
             counts += skipped
             for pixels, style, texts in crops:
                 rows += [{"crop": counts["crops"], "style": style, "text": text} for text in texts]
@@ -51,12 +57,15 @@ class ExampleStage:
             files |= self.ledger.write(f"{name}.parquet", table_bytes(pa.Table.from_pylist(rows, SCHEMA)))
         return Receipt(files, dict(counts))
 
-    def _crops(self, image: tuple[bytes, ImageRecord]) -> tuple[list[Prepared], Counter[str]]:
+    def _crops(
+        self, image: tuple[bytes, ImageRecord], is_oriented: bool
+    ) -> tuple[list[Prepared], Counter[str]]:
         data, record = image
         if record.coco_id in self.excluded:
             return [], Counter(["skipped images: validation image"])
         try:
-            pixels, _ = decode_upright(data, (record.width, record.height))
+            size = record.width, record.height
+            pixels = decode_image(data, record.orientation) if is_oriented else decode_upright(data, size)[0]
         except ImageError as error:
             return [], Counter([f"skipped images: {error}"])
         crops, skipped = [], Counter[str]()
