@@ -116,12 +116,31 @@ def test_a_text_encoder_may_move_but_not_change(trained, tiny_clip, tmp_path):
         (["demo", "--set", "model={depth: 3}"], "unknown field `depth`"),
         (["demo", "--val-shards", "nowhere"], "nowhere/manifest.json is missing"),
         (["demo", "--init", "nowhere"], "nowhere is neither a checkpoint"),
+        (["demo", "--out", "memory://runs/demo"], "is not a local or mounted folder"),
         (["pcl_vg"], "needs text_encoder ViT-L-14"),
     ],
 )
 def test_mistakes_get_a_message(command, shards, tmp_path, arguments, message):
     assert message in command("train", *arguments, "--shards", shards.url)
     assert not list(tmp_path.iterdir())
+
+
+def test_fetch_downloads_only_what_is_not_cached(command, tiny_clip, tmp_path, monkeypatch, capsys):
+    downloads, cached = [], tmp_path / "models--timm--test_resnet"
+
+    def download(repository, **_):
+        downloads.append(repository)
+        for name, text in {"snapshots/abc/model.safetensors": "", "refs/main": "abc"}.items():
+            (cached / name).parent.mkdir(parents=True)
+            (cached / name).write_text(text)
+        return cached / "snapshots/abc"
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    options = ["--set", "model.backbone.name=test_resnet", "--set", f"text_encoder={tiny_clip}"]
+    assert command("fetch", "demo", *options) == command("fetch", "demo", *options) == 0
+    assert downloads == ["timm/test_resnet"] and tiny_clip in capsys.readouterr().out
+    assert "unknown text_encoder" in command("fetch", "demo", *options, "--set", "text_encoder=RN5")
 
 
 def test_help_does_not_import_torch():

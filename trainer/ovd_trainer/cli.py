@@ -19,7 +19,9 @@ from ovd_trainer.recipe import DEFAULT_THRESHOLD, load_recipe
 app = new_app("Train open-vocabulary detectors on shards, evaluate them, and query them with free text.")
 STOPPED = 143  # what a shell reports for SIGTERM, which schedulers take as pre-emption
 DETECTIONS = "detections.json"
+DEFAULT_ENCODER = "RN50"  # the pipeline's, fetched for recipes that take any
 
+RecipeName = Annotated[str, Argument(help="A bundled recipe's name, or a YAML file.")]
 CheckpointPath = Annotated[str, Argument(help="A checkpoint, or a training run's folder for its latest.")]
 Shards = Annotated[str, Option(metavar="DIR", help="An output of ovd-pipeline.")]
 MovedEncoder = Annotated[
@@ -29,7 +31,7 @@ MovedEncoder = Annotated[
 
 @app.command()
 def train(
-    recipe: Annotated[str, Argument(help="A bundled recipe's name, or a YAML file.")],
+    recipe: RecipeName,
     shards: Shards,
     val_shards: Annotated[str | None, Option(metavar="DIR", help="Evaluate on these as it goes.")] = None,
     out: Annotated[str | None, Option(metavar="DIR", help="[default: out/train-RECIPE-SHARDS]")] = None,
@@ -50,6 +52,19 @@ def train(
             ranks.say(f"Stopped, and saved in {store.show()}. The same command resumes.")
             raise typer.Exit(STOPPED)
         ranks.say(f"Trained for {settings.steps:,} steps: {store.show()}")
+
+
+@app.command()
+def fetch(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Cache a recipe's backbone and text encoder, for nodes with no internet."""
+    settings = load_recipe(recipe, overrides)
+    from ovd_corpus.clip_files import clip_folder
+    from ovd_trainer.models.backbones import build_backbone
+
+    if settings.model.backbone.pretrained:
+        typer.echo(f"{settings.model.backbone.name}: {build_backbone(settings.model.backbone).fetch()}")
+    encoder = settings.text_encoder or DEFAULT_ENCODER
+    typer.echo(f"{encoder}: {clip_folder(encoder)}")
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """A pipeline's output, checked and opened for reading."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -13,6 +14,8 @@ from ovd_manifests.manifest import damaged_files, read_manifest
 from ovd_manifests.shards import Sample, read_shard
 from ovd_manifests.store import Store
 from ovd_trainer.seeds import stable_hash
+
+RETRY_SECONDS = (1, 2, 4, 8, 16, 32)  # the waits after failures in a row to read a remote shard
 
 
 class ShardSet:
@@ -49,5 +52,22 @@ class ShardSet:
         for name in order or self.names:
             count = self.manifest.shards[name]
             if start < count and max(start, 0) < stop:
-                yield from islice(read_shard(store, name, count), max(start, 0), stop)
+                yield from _read_patiently(store, name, count, max(start, 0), stop)
             start, stop = start - count, stop - count
+
+
+def _read_patiently(store: Store, name: str, count: int, start: int, stop: int) -> Iterator[Sample]:
+    """A range of one shard. When a remote read fails, it goes on from the first sample not yet given."""
+    waits = iter(RETRY_SECONDS)
+    while True:
+        try:
+            for sample in islice(read_shard(store, name, count), start, stop):
+                yield sample
+                start, waits = start + 1, iter(RETRY_SECONDS)
+            return
+        except Exception as error:  # each file system's client has its own, with no common base
+            if store.is_local or isinstance(error, FileNotFoundError | PermissionError):
+                raise
+            if (wait := next(waits, None)) is None:
+                raise UserError(f"gave up reading {store.show(name)} at image {start}: {error}") from None
+            time.sleep(wait)

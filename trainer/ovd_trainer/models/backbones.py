@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -42,9 +43,12 @@ class Backbone(nn.Module, ABC):
         inside = inside_mask(images.sizes, *images.pixels.shape[1:3])
         return ((images.pixels - self.mean) / self.std * inside[..., None]).permute(0, 3, 1, 2)
 
+    def fetch(self) -> Path:
+        """The folder with the published weights, which are downloaded unless they are cached."""
+        return model_folder(self.repository, [WEIGHTS], lambda folder: (folder / WEIGHTS).is_file())
+
     def load_pretrained(self) -> None:
-        folder = model_folder(self.repository, [WEIGHTS], lambda folder: (folder / WEIGHTS).is_file())
-        self.load_weights(load_file(folder / WEIGHTS))
+        self.load_weights(load_file(self.fetch() / WEIGHTS))
 
     @abstractmethod
     def load_weights(self, weights: dict[str, Tensor]) -> None:

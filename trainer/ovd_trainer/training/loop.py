@@ -33,6 +33,11 @@ def train(
     init: str | None = None,
 ) -> bool:
     """Train, or resume, in `out`. False if a signal stopped the run first."""
+    if not out.is_local:
+        raise UserError(
+            f"--out {out.url} is not a local or mounted folder, which TensorBoard needs to append its "
+            "curves: train into one, and copy it afterwards"
+        )
     state, evaluator = open_state(recipe, shards, out, init, ranks), None
     if val_shards:
         texts = ranks.on_first(lambda: class_texts(val_shards, shards.text_encoder))

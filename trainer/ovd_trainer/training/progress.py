@@ -22,7 +22,7 @@ class Progress:
     def __init__(self, out: Store, recipe: Recipe, step: int, enabled: bool) -> None:
         self.recipe = recipe
         # Purging hides what a killed run logged after its last checkpoint.
-        self.curves = SummaryWriter(out.show(FOLDER), purge_step=step + 1, flush_secs=30) if enabled else None
+        self.curves = SummaryWriter(out.path(FOLDER), purge_step=step + 1, flush_secs=30) if enabled else None
         interval = 0.5 if sys.stderr.isatty() else LOG_FILE_SECONDS
         self.bar = tqdm(
             desc="train",
