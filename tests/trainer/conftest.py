@@ -1,11 +1,35 @@
+import sys
+
 import pytest
 
 from ovd_corpus.clip_files import clip_reference
 from ovd_corpus.prompts import BEST_TEMPLATES, embed_mean_prompt
 from ovd_corpus.text_encoder import TextEncoder
 from ovd_manifests.store import Store
+from ovd_trainer.cli import main
+from ovd_trainer.models import backbones
 from ovd_trainer.training.loop import train
-from tests.trainer.samples import CPU, NAMES, random_records, tiny_recipe, write_shards
+from tests.trainer.open_samples import write_inputs
+from tests.trainer.samples import CPU, NAMES, WIDTH, random_records, tiny_recipe, write_shards
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path):
+    """Runs ovd-trainer in an empty folder, and returns its exit status or error message."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ovd-trainer", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.fixture
+def small_clip(monkeypatch):
+    monkeypatch.setitem(backbones.CLIPS, "clip-rn50", ("RN50", (1, 1, 1, 1), 4, WIDTH))
 
 
 @pytest.fixture(scope="session")
@@ -22,6 +46,12 @@ def clip_shards(tmp_path_factory, tiny_clip):
     prompts = means[:, None].repeat(len(BEST_TEMPLATES), axis=1)
     folder, records = tmp_path_factory.mktemp("clip-shards"), random_records(5, captions=0, seed=1)
     return write_shards(folder, records, encoder=clip_reference(tiny_clip), prompts=prompts)
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory, tiny_clip):
+    """Shards with masks and pseudo captions, and the caption shards and corpus that go with them."""
+    return write_inputs(tmp_path_factory.mktemp("inputs"), tiny_clip)
 
 
 @pytest.fixture(scope="session")

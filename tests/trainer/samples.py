@@ -121,7 +121,8 @@ def write_shards(
     files[PROMPTS] = store.write(PROMPTS, array_bytes(prompts.astype(np.float16)))
     if mean:
         files[MEAN_PROMPTS] = store.write(MEAN_PROMPTS, array_bytes(embed_all(NAMES)))
-    empty = {"settings": {}, "inputs": {}, "counts": {}, "seconds": {}}
+    counts = {"image_captions": sum(len(each.captions) for each in records)}
+    empty = {"settings": {}, "inputs": {}, "counts": counts, "seconds": {}}
     models = {"text_encoder": encoder}
     write_manifest(
         store,

@@ -14,25 +14,10 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.settings import bundled_names
 from ovd_trainer import Detector
 from ovd_trainer.checkpoint import Checkpoint
-from ovd_trainer.cli import main
 from ovd_trainer.history import History, image_fingerprints
 from ovd_trainer.recipe import load_recipe
 from tests.tiny_models import write_tiny_clip
 from tests.trainer.samples import NAMES, paint, random_records, write_shards
-
-
-@pytest.fixture
-def command(monkeypatch, tmp_path):
-    """Runs ovd-trainer in an empty folder, and returns its exit status or error message."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["ovd-trainer", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code
-
-    monkeypatch.chdir(tmp_path)
-    return run
 
 
 def test_evaluation_embeds_names_itself_and_reports_overlap(command, trained, tmp_path, capsys):

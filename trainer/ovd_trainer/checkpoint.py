@@ -17,13 +17,12 @@ from torch import Tensor
 from ovd_corpus.clip_files import same_encoder
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import FORMAT_VERSION, ModelRef, check_version
-from ovd_manifests.settings import resolve
 from ovd_manifests.store import Store
 from ovd_trainer.data.loader import Position
 from ovd_trainer.history import History
 from ovd_trainer.models import build_model
 from ovd_trainer.models.base import DetectionModel
-from ovd_trainer.recipe import Recipe
+from ovd_trainer.recipe import Recipe, resolve_recipe
 
 FOLDER = "checkpoints"
 HEADER_KEY = "ovdkit"
@@ -41,6 +40,8 @@ class Header(msgspec.Struct, kw_only=True):
     init: str | None  # the checkpoint that the run was started from
     position: Position
     class_names: list[str]  # all that had boxes, in this run or the ones it was started from
+    caption_position: Position | None = None
+    other_inputs: dict[str, int] = {}  # a fingerprint of the corpus and of the caption shards, by option
 
 
 def saved_names(run: Store) -> list[str]:
@@ -83,7 +84,7 @@ class Checkpoint:
             raise UserError(f"{self.url} is not an ovdkit checkpoint: {error}") from None
 
     def recipe(self, overrides: list[str] | None = None) -> Recipe:
-        return resolve(Recipe, self.header.recipe, overrides, self.url)
+        return resolve_recipe(self.header.recipe, overrides, self.url)
 
     def tensors(self, group: str) -> dict[str, Tensor]:
         with self._open() as file:
@@ -93,9 +94,11 @@ class Checkpoint:
     def history(self) -> History:
         return History(set(self.tensors("history")["images"].tolist()), set(self.header.class_names))
 
-    def model(self, recipe: Recipe) -> DetectionModel:
-        """The recipe's model with these weights, which must fit it exactly."""
+    def model(self, recipe: Recipe, may_add_goat: bool = False) -> DetectionModel:
+        """The recipe's model with these weights, which must fit it exactly. A new run may add GOAT."""
         model, weights = build_model(recipe, self.header.text_width), self.tensors("model")
+        if may_add_goat:
+            weights = {key: new for key, new in model.state_dict().items() if "goat." in key} | weights
         wanted, stored = ({(k, v.shape) for k, v in each.items()} for each in (model.state_dict(), weights))
         if unfit := sorted({key for key, _ in wanted ^ stored}):
             raise UserError(

@@ -3,8 +3,10 @@
 import os
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
@@ -16,6 +18,11 @@ from ovd_manifests.manifest import read_manifest
 from ovd_manifests.store import Store
 from ovd_trainer.recipe import DEFAULT_THRESHOLD, load_recipe
 
+if TYPE_CHECKING:
+    from ovd_trainer.evaluation.evaluator import Evaluator
+    from ovd_trainer.history import History
+    from ovd_trainer.models.base import DetectionModel
+
 app = new_app("Train open-vocabulary detectors on shards, evaluate them, and query them with free text.")
 STOPPED = 143  # what a shell reports for SIGTERM, which schedulers take as pre-emption
 DETECTIONS = "detections.json"
@@ -24,6 +31,7 @@ DEFAULT_ENCODER = "RN50"  # the pipeline's, fetched for recipes that take any
 RecipeName = Annotated[str, Argument(help="A bundled recipe's name, or a YAML file.")]
 CheckpointPath = Annotated[str, Argument(help="A checkpoint, or a training run's folder for its latest.")]
 Shards = Annotated[str, Option(metavar="DIR", help="An output of ovd-pipeline.")]
+EvaluationOut = Annotated[str | None, Option(metavar="DIR", help="[default: out/eval-CHECKPOINT-SHARDS]")]
 MovedEncoder = Annotated[
     str | None, Option(metavar="DIR", help="Where the checkpoint's text encoder is, if its folder has moved.")
 ]
@@ -34,6 +42,10 @@ def train(
     recipe: RecipeName,
     shards: Shards,
     val_shards: Annotated[str | None, Option(metavar="DIR", help="Evaluate on these as it goes.")] = None,
+    caption_shards: Annotated[
+        str | None, Option(metavar="DIR", help="Image-caption shards, for alignment.")
+    ] = None,
+    corpus: Annotated[str | None, Option(metavar="DIR", help="A corpus, for GOAT, OCC and NCE.")] = None,
     out: Annotated[str | None, Option(metavar="DIR", help="[default: out/train-RECIPE-SHARDS]")] = None,
     init: Annotated[str | None, Option(metavar="CHECKPOINT", help="Start from these weights.")] = None,
     overrides: Overrides = None,
@@ -41,14 +53,19 @@ def train(
     """Train a detector, or resume. Start it with torchrun to use several GPUs."""
     settings = load_recipe(recipe, overrides)
     read_manifest(Store(shards), "shards")
+    from ovd_manifests.corpus import Corpus
     from ovd_trainer.data.shard_set import ShardSet
     from ovd_trainer.distributed import join_ranks
     from ovd_trainer.training import loop
+    from ovd_trainer.training.additions import OtherInputs
 
     store = Store(out or _default_out("train", Path(recipe).stem, shards))
     training, validation = ShardSet(shards), ShardSet(val_shards) if val_shards else None
+    others = OtherInputs(
+        ShardSet(caption_shards) if caption_shards else None, Corpus(Store(corpus)) if corpus else None
+    )
     with join_ranks() as ranks:
-        if not loop.train(settings, training, store, ranks, validation, init):
+        if not loop.train(settings, training, store, ranks, validation, init, others):
             ranks.say(f"Stopped, and saved in {store.show()}. The same command resumes.")
             raise typer.Exit(STOPPED)
         ranks.say(f"Trained for {settings.steps:,} steps: {store.show()}")
@@ -61,7 +78,7 @@ def fetch(recipe: RecipeName, overrides: Overrides = None) -> None:
     from ovd_corpus.clip_files import clip_folder
     from ovd_trainer.models.backbones import build_backbone
 
-    if settings.model.backbone.pretrained:
+    if settings.model.backbone.pretrained and not settings.backbone_weights:
         typer.echo(f"{settings.model.backbone.name}: {build_backbone(settings.model.backbone).fetch()}")
     encoder = settings.text_encoder or DEFAULT_ENCODER
     typer.echo(f"{encoder}: {clip_folder(encoder)}")
@@ -71,17 +88,44 @@ def fetch(recipe: RecipeName, overrides: Overrides = None) -> None:
 def evaluate(
     checkpoint: CheckpointPath,
     shards: Shards,
-    out: Annotated[str | None, Option(metavar="DIR", help="[default: out/eval-CHECKPOINT-SHARDS]")] = None,
+    out: EvaluationOut = None,
     text_encoder: MovedEncoder = None,
     overrides: Overrides = None,
 ) -> None:
     """Write metrics.json and a COCO-style results.json. Start it with torchrun to use several GPUs."""
+    with _evaluation(checkpoint, shards, out, text_encoder, overrides) as (evaluator, model, history, store):
+        from ovd_trainer.evaluation.evaluator import METRICS
+
+        evaluator.run(model, history, store)
+        evaluator.ranks.say(f"Wrote {store.show(METRICS)}")
+
+
+@app.command()
+def objectness(
+    checkpoint: CheckpointPath,
+    shards: Shards,
+    out: EvaluationOut = None,
+    text_encoder: MovedEncoder = None,
+    overrides: Overrides = None,
+) -> None:
+    """Plot the objectness of base, novel and background proposals, with each group's recall."""
+    with _evaluation(checkpoint, shards, out, text_encoder, overrides) as (evaluator, model, _, store):
+        from ovd_trainer.evaluation.objectness import PLOT, report_objectness
+
+        report_objectness(evaluator, model, store)
+        evaluator.ranks.say(f"Wrote {store.show(PLOT)}")
+
+
+@contextmanager
+def _evaluation(
+    checkpoint: str, shards: str, out: str | None, text_encoder: str | None, overrides: list[str] | None
+) -> Iterator[tuple["Evaluator", "DetectionModel", "History", Store]]:
     read_manifest(Store(shards), "shards")
     from ovd_trainer.checkpoint import Checkpoint
     from ovd_trainer.data.shard_set import ShardSet
     from ovd_trainer.detector import locate_encoder
     from ovd_trainer.distributed import join_ranks
-    from ovd_trainer.evaluation.evaluator import METRICS, Evaluator, class_texts
+    from ovd_trainer.evaluation.evaluator import Evaluator, class_texts
 
     saved, validation = Checkpoint(checkpoint), ShardSet(shards)
     recipe, encoder = saved.recipe(overrides), locate_encoder(saved, text_encoder)
@@ -91,8 +135,7 @@ def evaluate(
         evaluator = Evaluator(
             validation, ranks.on_first(lambda: class_texts(validation, encoder)), recipe, ranks
         )
-        evaluator.run(saved.model(recipe).to(ranks.device), saved.history(), store)
-        ranks.say(f"Wrote {store.show(METRICS)}")
+        yield evaluator, saved.model(recipe).to(ranks.device), saved.history(), store
 
 
 @app.command()

@@ -60,7 +60,7 @@ class Detector:
         (found,) = find(self.model, images, [picture.size], self._last_texts[names], self.recipe)
         return [
             Detection(names[query], round(score, 4), (round(x, 2), round(y, 2), round(w, 2), round(h, 2)))
-            for (x, y, w, h), score, query in zip(*(column.tolist() for column in found), strict=True)
+            for (x, y, w, h), score, query in zip(*(column.tolist() for column in found[:3]), strict=True)
             if score >= threshold
         ]
 

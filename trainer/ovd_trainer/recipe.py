@@ -1,11 +1,11 @@
 """Every setting of a training run. The defaults are those of Pseudo Caption Labels (PCL)."""
 
 from collections.abc import Iterable
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from ovd_manifests.settings import Settings, find_yaml, read_yaml, resolve
+from ovd_manifests.settings import Settings, find_yaml, merge, read_yaml, resolve
 
 DEFAULT_THRESHOLD = 0.3  # the lowest score that `detect` reports
 
@@ -15,10 +15,12 @@ Side = Annotated[int, Meta(ge=32)]
 Weight = Annotated[float, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Rate = Annotated[float, Meta(ge=0, lt=1)]
+Overlap = Annotated[float, Meta(gt=0, le=1)]  # intersection over union
+Width = Annotated[int, Meta(ge=32, multiple_of=32)]
 
 
 class BackboneSettings(Settings, frozen=True):
-    name: str = "swin-t"  # swin-t, swin-b, swin-l, or one of timm's ResNets, such as resnet50.a1_in1k
+    name: str = "swin-t"  # swin-t, swin-b, swin-l, clip-rn50, or a timm ResNet, such as resnet50.a1_in1k
     pretrained: bool = True
     frozen_stages: Annotated[int, Meta(ge=0, le=4)] = 0  # from 1, the stem is frozen too
     drop_path: Rate = 0.2  # Swin only
@@ -26,7 +28,7 @@ class BackboneSettings(Settings, frozen=True):
 
 class DetrSettings(Settings, frozen=True, tag_field="kind", tag="deformable_detr"):
     backbone: BackboneSettings = field(default_factory=BackboneSettings)
-    width: Annotated[int, Meta(ge=32, multiple_of=32)] = 256
+    width: Width = 256
     heads: Positive = 8
     points: Positive = 4
     feed_forward: Positive = 1024
@@ -44,6 +46,45 @@ class DetrSettings(Settings, frozen=True, tag_field="kind", tag="deformable_detr
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise ValueError(f"`heads` ({self.heads}) must divide `width` ({self.width})")
+
+
+class TwoStageSettings(Settings, frozen=True):
+    backbone: BackboneSettings = field(default_factory=BackboneSettings)
+    train_proposals: tuple[Positive, Positive] = (12_000, 2000)  # before suppression on each level, and after
+    test_proposals: tuple[Positive, Positive] = (6000, 1000)
+    proposal_nms: Overlap = 0.7
+    regions: Positive = 512  # sampled from each image's proposals and objects
+    foreground_share: Overlap = 0.25  # of those, at most
+    logit_scale: float = 50.0
+    logit_bias: float = 0.0
+    score_threshold: Rate = 0.05
+    nms: Overlap = 0.5
+
+
+class FasterRcnnSettings(TwoStageSettings, frozen=True, tag_field="kind", tag="faster_rcnn"):
+    anchor_sizes: Annotated[tuple[Positive, ...], Meta(min_length=1)] = (32, 64, 128, 256, 512)
+    anchor_samples: Positive = 256
+    pool_size: Annotated[int, Meta(ge=2, multiple_of=2)] = 14
+
+
+class ZeroShotSettings(Settings, frozen=True):
+    """Frozen CLIP's share of a score, in a geometric mean with the trained classifier's."""
+
+    trained_share: Share = 0.4  # for queries that name a class that had boxes
+    novel_share: Share = 0.8
+
+
+class CenterNet2Settings(TwoStageSettings, frozen=True, tag_field="kind", tag="centernet2"):
+    train_proposals: tuple[Positive, Positive] = (4000, 2000)
+    test_proposals: tuple[Positive, Positive] = (1000, 256)
+    proposal_nms: Overlap = 0.9
+    score_threshold: Rate = 0.02
+    width: Width = 256  # of the pyramid, the proposal head and the mask head
+    convolutions: Positive = 4  # in each of those heads
+    head_width: Positive = 1024
+    stage_ious: Annotated[tuple[Overlap, ...], Meta(min_length=1)] = (0.6, 0.7, 0.8)
+    masks: bool = True
+    zero_shot: ZeroShotSettings | None = None  # needs a frozen CLIP backbone
 
 
 class AugmentSettings(Settings, frozen=True):
@@ -64,6 +105,7 @@ class LabelSettings(Settings, frozen=True):
     prompts: Count = 4
     keep: Positive | None = None  # each object keeps only this many of those labels
     mean_prompt: bool = False  # instead: the mean embedding of CLIP's 80 templates
+    ensemble_prompts: bool = False  # the unit mean of the seven templates is a class's only prompt
     require_captions: bool = False  # refuse shards without pseudo captions, rather than use prompts alone
     made_with: dict[str, str | float] = field(default_factory=dict)  # pipeline settings they must have
 
@@ -75,9 +117,50 @@ class LabelSettings(Settings, frozen=True):
 class NegativeSettings(Settings, frozen=True):
     shared_images: Positive = 64  # images whose targets are negatives for one another
     sampled_classes: Count = 0  # further classes for each such group, by the root of their image count
+    total_classes: Count = 0  # instead: as many as bring the group's classes to this number
     bank_size: Count = 200
     bank_turnover: Count = 10  # oldest entries replaced at each optimiser step
     ignore_same_class: bool = True  # an object's query is not pushed away from other labels of its class
+
+    def __post_init__(self) -> None:
+        if self.sampled_classes and self.total_classes:
+            raise ValueError("set `sampled_classes` or `total_classes`, not both")
+
+
+class GoatSettings(Settings, frozen=True):
+    """Generalised objectness: a proposal's mean cosine with many texts, added to its logit."""
+
+    weight: Weight = 0.0
+    clusters: Positive = 128
+    train_vectors: Literal["corpus", "classes"] = "corpus"  # its centroids, or the classes that have boxes
+    test_vectors: Literal["same", "queries"] = "same"
+
+
+class OccSettings(Settings, frozen=True):
+    """The open-corpus classifier: a second loss, against classes mixed with their nearest concepts."""
+
+    weight: Weight = 0.0
+    neighbours: Count = 10
+    threshold: Share = 0.9
+    scale: Weight = 30.0
+
+
+class AlignmentSettings(Settings, frozen=True):
+    """Region-word and image-caption alignment, on images with captions and no boxes."""
+
+    batch: Count = 0  # such images in an optimiser step
+    shared_images: Positive = 8  # those whose words and captions are negatives for one another
+    proposals: Positive = 32
+    word_weight: Weight = 0.01
+    caption_weight: Weight = 0.1
+    augment: AugmentSettings = field(default_factory=AugmentSettings)
+
+
+class NceSettings(Settings, frozen=True):
+    """Negative cluster expanding: the corpus's centroids are further negatives for word-matched regions."""
+
+    weight: Weight = 0.0  # times alignment.word_weight
+    clusters: Positive = 1024
 
 
 class OptimizerSettings(Settings, frozen=True):
@@ -118,16 +201,37 @@ class Recipe(Settings, frozen=True):
     seed: Count = 0
     steps: Positive = 80_000
     batch: Positive = 128  # images in an optimiser step, on any number of devices
-    model: DetrSettings = field(default_factory=DetrSettings)
+    model: DetrSettings | FasterRcnnSettings | CenterNet2Settings = field(default_factory=DetrSettings)
+    backbone_weights: str | None = None  # a local file, instead of the published weights
+    require_init: bool = False  # refuse to start without --init
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     data: DataSettings = field(default_factory=DataSettings)
     labels: LabelSettings = field(default_factory=LabelSettings)
     negatives: NegativeSettings = field(default_factory=NegativeSettings)
+    goat: GoatSettings = field(default_factory=GoatSettings)
+    occ: OccSettings = field(default_factory=OccSettings)
+    alignment: AlignmentSettings = field(default_factory=AlignmentSettings)
+    nce: NceSettings = field(default_factory=NceSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     test: InferenceSettings = field(default_factory=InferenceSettings)
     run: RunSettings = field(default_factory=RunSettings)
 
+    def __post_init__(self) -> None:
+        if self.alignment.batch and isinstance(self.model, DetrSettings):
+            raise ValueError("`alignment.batch` needs a model of kind faster_rcnn or centernet2")
+        if self.nce.weight and not self.alignment.batch:
+            raise ValueError("`nce.weight` acts on caption images, so it needs `alignment.batch`")
+
+    @property
+    def has_masks(self) -> bool:
+        return isinstance(self.model, CenterNet2Settings) and self.model.masks
+
+
+def resolve_recipe(values: dict[str, Any], overrides: Iterable[str] | None, source: str) -> Recipe:
+    """A model with no `kind` is Deformable DETR."""
+    return resolve(Recipe, merge({"model": {"kind": "deformable_detr"}}, values), overrides, source)
+
 
 def load_recipe(name: str, overrides: Iterable[str] | None = None) -> Recipe:
     """A bundled recipe or a YAML file, with `key=value` overrides."""
-    return resolve(Recipe, read_yaml(find_yaml(name, "recipes"), "recipes"), overrides, f"recipe {name}")
+    return resolve_recipe(read_yaml(find_yaml(name, "recipes"), "recipes"), overrides, f"recipe {name}")

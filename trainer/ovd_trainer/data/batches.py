@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ovd_manifests.records import ImageRecord
 from ovd_trainer.data.labels import Labels
+from ovd_trainer.data.masks import MASK_SIDE, mask_in_box
 from ovd_trainer.data.views import View, decode
 from ovd_trainer.history import image_fingerprints
 
@@ -59,6 +60,12 @@ class Batch(Tensors):
     classes: list[list[list[int]]]  # for each image and object, the classes of all its names
     fingerprints: list[int]  # of the images, for the run's history
     cropped_away: int  # objects that the augmentation put out of view
+    masks: Tensor | None = None  # uint8 [images, most objects, side, side]: each within its box, 0 to 255
+    has_mask: Tensor | None = None  # bool [images, most objects]
+
+    @property
+    def without_masks(self) -> int:
+        return 0 if self.has_mask is None else sum(self.counts) - int(self.has_mask.sum())
 
 
 def pad_images(pictures: Sequence[np.ndarray]) -> Images:
@@ -70,11 +77,12 @@ def pad_images(pictures: Sequence[np.ndarray]) -> Images:
     return Images(torch.from_numpy(pixels), torch.from_numpy(sizes))
 
 
-def collate(visits: Sequence[Visit]) -> Batch:
+def collate(visits: Sequence[Visit], with_masks: bool = False) -> Batch:
     counts = [len(visit.objects) for visit in visits]
     boxes = np.zeros((len(visits), max(1, *counts), 4), np.float32)
     for padded, visit in zip(boxes, visits, strict=True):
         padded[: len(visit.boxes)] = visit.boxes
+    masks, has_mask = _pad_masks(visits, boxes.shape[1]) if with_masks else (None, None)
     return Batch(
         images=pad_images([visit.view.render(decode(visit.image, visit.record)) for visit in visits]),
         boxes=torch.from_numpy(boxes),
@@ -83,4 +91,16 @@ def collate(visits: Sequence[Visit]) -> Batch:
         classes=[[visit.record.objects[number].classes for number in visit.objects] for visit in visits],
         fingerprints=[each for visit in visits for each in image_fingerprints(visit.image, visit.record)],
         cropped_away=sum(not item.crowd for visit in visits for item in visit.record.objects) - sum(counts),
+        masks=masks,
+        has_mask=has_mask,
     )
+
+
+def _pad_masks(visits: Sequence[Visit], most: int) -> tuple[Tensor, Tensor]:
+    masks = np.zeros((len(visits), most, MASK_SIDE, MASK_SIDE), np.uint8)
+    present = np.zeros((len(visits), most), bool)
+    for image, visit in enumerate(visits):
+        for row, number in enumerate(visit.objects):
+            if (mask := mask_in_box(visit.record.objects[number], visit.record, visit.view)) is not None:
+                masks[image, row], present[image, row] = mask, True
+    return torch.from_numpy(masks), torch.from_numpy(present)

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 from itertools import accumulate, cycle, islice, product
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -46,12 +46,28 @@ class Prompt(NamedTuple):
 Choice = int | Prompt  # an integer is the number of one of the object's captions
 
 
+class LabelSource(Protocol):
+    def draw(self, sample: Sample, objects: Sequence[int], rng: random.Random) -> Labels: ...
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    vectors = vectors.astype(np.float32)
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
+
+
+def unit_means(prompts: np.ndarray) -> np.ndarray:
+    """[classes, templates, width] to a float32 unit vector for each class."""
+    return unit(prompts.mean(axis=1, dtype=np.float32))
+
+
 class Labeller:
     def __init__(self, shards: ShardSet, settings: LabelSettings, seed: int) -> None:
         _check_captions(shards, settings)
         self.settings, self.seed = settings, seed
         self.names = [each.name for each in shards.classes]
         self.prompts = shards.prompts(settings.mean_prompt)
+        if settings.ensemble_prompts:
+            self.prompts = unit_means(self.prompts)[:, None].astype(np.float16)
         _, self.templates, self.width = self.prompts.shape
 
     def label_set(self, image_id: str, item: ObjectRecord) -> list[Choice]:

@@ -89,7 +89,7 @@ def _read(
     try:
         for number in count(first + worker * ranks, ranks * workers):
             visits, cursor = next(sources[number % len(sources)])
-            yield Loaded(number, collate(visits), cursor)
+            yield Loaded(number, collate(visits, streams.recipe.has_masks), cursor)
     finally:
         reader.shutdown(wait=False, cancel_futures=True)
 

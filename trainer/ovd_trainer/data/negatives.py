@@ -28,6 +28,9 @@ class Vocabulary(Tensors):
     spared: Tensor  # bool [images, most objects, columns]: not negatives for this object; its target is one
     step_objects: int  # in the whole optimiser step, on all ranks
     step_images: int
+    step_counts: Tensor | None = None  # the step's total of what the detector's `count` gives
+    open_embeddings: Tensor | None = None  # OCC: `embeddings`, moved towards their classes' neighbours
+    open_weight: float = 0.0
 
 
 class Negatives:
@@ -73,7 +76,8 @@ class Negatives:
         texts = Labels.join(targets)
         # Images without boxes still need texts to be background for.
         lonely = not len(texts.keys) and not len(self.bank.keys)
-        count = self.settings.sampled_classes or int(lonely)
+        missing = max(0, self.settings.total_classes - len(np.unique(texts.classes)))
+        count = missing or self.settings.sampled_classes or int(lonely)
         if not count:
             return Labels.join([texts, self.bank])
         weights = self.weights.copy()

@@ -15,7 +15,7 @@ import numpy as np
 
 from ovd_manifests.shards import Sample
 from ovd_trainer.data.batches import PAD_MULTIPLE, Visit
-from ovd_trainer.data.labels import Labeller
+from ovd_trainer.data.labels import LabelSource
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.views import random_view
 from ovd_trainer.recipe import Recipe
@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
 
 class Streams:
-    def __init__(self, shards: ShardSet, recipe: Recipe, labeller: Labeller, layout: Layout) -> None:
+    def __init__(self, shards: ShardSet, recipe: Recipe, labeller: LabelSource, layout: Layout) -> None:
         self.shards, self.recipe, self.labeller, self.layout = shards, recipe, labeller, layout
         self.run_length = math.ceil(shards.images / layout.streams)
         fitting = recipe.data.shuffle_megabytes * 2**20 * shards.images // shards.bytes

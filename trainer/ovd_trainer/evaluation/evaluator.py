@@ -19,10 +19,11 @@ from ovd_manifests.shards import Sample
 from ovd_manifests.store import Store
 from ovd_trainer.data.batches import Images, pad_images
 from ovd_trainer.data.loader import in_workers, worker_count
+from ovd_trainer.data.masks import fully_masked, holds_masks
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.views import View, decode, plain_view
 from ovd_trainer.distributed import Ranks
-from ovd_trainer.evaluation.metrics import Outcome, results_json, score
+from ovd_trainer.evaluation.metrics import Figures, Outcome, results_json, score
 from ovd_trainer.history import History, image_fingerprints
 from ovd_trainer.inference import find
 from ovd_trainer.models.base import DetectionModel
@@ -52,6 +53,7 @@ class Evaluator:
     def __init__(self, shards: ShardSet, texts: np.ndarray, recipe: Recipe, ranks: Ranks) -> None:
         self.shards, self.recipe, self.ranks = shards, recipe, ranks
         self.texts = ensemble(texts, recipe.test, ranks.device)
+        self.masks = recipe.has_masks and holds_masks(shards)
 
     def run(self, model: DetectionModel, history: History, out: Store) -> dict[str, float]:
         """Write metrics.json and results.json, and return the headline figures."""
@@ -62,6 +64,14 @@ class Evaluator:
         return self.ranks.on_first(lambda: self._report(outcomes, overlap, out))
 
     def _detect(self, model: DetectionModel, history: History) -> Iterator[tuple[Outcome, bool]]:
+        for images, records, fingerprints in self.batches():
+            sizes = [(record.width, record.height) for record in records]
+            masks = self.masks and any(map(fully_masked, records))
+            outcomes = map(Outcome, records, find(model, images, sizes, self.texts, self.recipe, masks))
+            yield from zip(outcomes, map(history.saw_image, fingerprints), strict=True)
+
+    def batches(self) -> Iterator[_Batch]:
+        """This rank's share of the images."""
         start, stop = _share(0, self.shards.images, self.ranks.rank, self.ranks.size)
         read = partial(_read, self.shards, self.recipe, start, stop)
         batches = in_workers(read, worker_count(self.recipe.run, self.ranks.device), self.ranks.device)
@@ -70,11 +80,9 @@ class Evaluator:
             tqdm(desc="evaluate", total=stop - start, unit="image", leave=False, disable=not shown) as bar,
             torch.compiler.set_stance("force_eager"),  # not worth compiling a second time
         ):
-            for images, records, fingerprints in batches:
-                sizes = [(record.width, record.height) for record in records]
-                outcomes = map(Outcome, records, find(model, images, sizes, self.texts, self.recipe))
-                yield from zip(outcomes, map(history.saw_image, fingerprints), strict=True)
-                bar.update(len(records))
+            for batch in batches:
+                yield batch
+                bar.update(len(batch.records))
 
     def _report(self, outcomes: list[Outcome], overlap: dict[str, Any], out: Store) -> dict[str, float]:
         classes, benchmark = self.shards.classes, self.shards.manifest.benchmark
@@ -85,8 +93,11 @@ class Evaluator:
             for part in results_json(outcomes, classes):
                 file.write(part)
         out.write(METRICS, msgspec.json.format(msgspec.json.encode(metrics)) + b"\n")
-        figures = {name: value for name, value in metrics["bbox"].items() if value is not None}
-        lines = ["  ".join(f"{name} {value:.4f}" for name, value in figures.items() if name.startswith("AP"))]
+        lines = [_headline(metrics["bbox"])]
+        if "segm" in metrics:
+            lines.append(
+                f"Masks, on the {metrics['segm_images']} images that have them: {_headline(metrics['segm'])}"
+            )
         if overlap["images"]:
             lines.append(
                 f"Not held out: {overlap['images']} of these {len(outcomes)} images were trained on."
@@ -94,7 +105,17 @@ class Evaluator:
         if names := overlap["novel_classes"]:
             lines.append(f"Not novel: {len(names)} novel classes had training boxes, such as '{names[0]}'.")
         tqdm.write("\n".join(lines))
-        return {f"bbox/{name}": value for name, value in figures.items()}
+        named = (
+            (f"{kind}/{name}", value)
+            for kind in ("bbox", "segm")
+            for name, value in metrics.get(kind, {}).items()
+        )
+        return {name: value for name, value in named if value is not None}
+
+
+def _headline(figures: Figures) -> str:
+    shown = {name: value for name, value in figures.items() if name.startswith("AP") and value is not None}
+    return "  ".join(f"{name} {value:.4f}" for name, value in shown.items())
 
 
 def _share(start: int, stop: int, part: int, parts: int) -> tuple[int, int]:
@@ -112,16 +133,17 @@ def _read(
         )
         waiting[view.size].append((sample._replace(embeddings=np.zeros(0)), view))
         if len(waiting[view.size]) == recipe.run.micro_batch:
-            yield _collate(waiting.pop(view.size))
+            yield _collate(waiting.pop(view.size), recipe)
         elif sum(map(len, waiting.values())) > MAX_WAITING:
-            yield _collate(waiting.pop(next(iter(waiting))))
-    yield from map(_collate, waiting.values())
+            yield _collate(waiting.pop(next(iter(waiting))), recipe)
+    yield from (_collate(members, recipe) for members in waiting.values())
 
 
-def _collate(members: list[tuple[Sample, View]]) -> _Batch:
+def _collate(members: list[tuple[Sample, View]], recipe: Recipe) -> _Batch:
     images = pad_images([view.render(decode(sample.image, sample.record)) for sample, view in members])
     fingerprints = [image_fingerprints(sample.image, sample.record) for sample, _ in members]
     records = [sample.record for sample, _ in members]
     for item in (item for record in records for item in record.objects):
-        item.captions, item.segmentation = [], None  # every rank gets every record, and boxes need neither
+        # Every rank gets every record, so they carry only what is scored.
+        item.captions, item.segmentation = [], item.segmentation if recipe.has_masks else None
     return _Batch(images, records, fingerprints)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.records import ImageRecord
+from ovd_trainer.data.masks import fully_masked, object_rle
 from ovd_trainer.inference import Found
 
 Figures = dict[str, float | None]  # None where there is no ground truth to score
@@ -28,12 +29,21 @@ def score(
     # Equal scores rank in the order of their images' ids. Ids themselves may be anything, so rows stand in.
     ids = source_ids([outcome.record.id for outcome in outcomes])
     outcomes = [outcomes[row] for row in sorted(range(len(ids)), key=ids.__getitem__)]
-    truth = hotcoco.COCO(_ground_truth([outcome.record for outcome in outcomes], classes))
-    rows = [
-        np.column_stack([np.full(len(found.scores), image), *_rounded(found), found.queries + 1])
-        for image, (_, found) in enumerate(outcomes, 1)
-    ]
-    evaluation = hotcoco.COCOeval(truth, truth.load_res(np.concatenate(rows)), "bbox", benchmark == "lvis")
+    figures, listed = _score_kind(outcomes, classes, benchmark, "bbox")
+    metrics: dict[str, Any] = {"bbox": figures, "per_class": listed}
+    masked = [each for each in outcomes if each.found.masks is not None and fully_masked(each.record)]
+    if any(each.record.objects for each in masked):
+        metrics |= {"segm": _score_kind(masked, classes, benchmark, "segm")[0], "segm_images": len(masked)}
+    return metrics
+
+
+def _score_kind(
+    outcomes: Sequence[Outcome], classes: Sequence[ClassRecord], benchmark: str | None, kind: str
+) -> tuple[Figures, list[dict[str, Any]]]:
+    """The summary and each class's figures, for boxes (`bbox`) or masks (`segm`)."""
+    truth = hotcoco.COCO(_ground_truth([outcome.record for outcome in outcomes], classes, kind == "segm"))
+    results = _mask_rows(outcomes) if kind == "segm" else _box_rows(outcomes)
+    evaluation = hotcoco.COCOeval(truth, truth.load_res(results), kind, benchmark == "lvis")
     scored = list(range(len(classes)))
     if benchmark != "lvis":  # the precision table takes 100 kB a class, so leave out those with no truth
         objects = (item for outcome in outcomes for item in outcome.record.objects)
@@ -57,7 +67,26 @@ def score(
             members = [own["AP50"] for row, own in per_class.items() if classes[row].novel == novel]
             figures[f"AP50_{group}"] = float(np.mean(members)) if members else None
     listed = [{"id": classes[row].id, "name": classes[row].name, **own} for row, own in per_class.items()]
-    return {"bbox": figures, "per_class": listed}
+    return figures, listed
+
+
+def _box_rows(outcomes: Sequence[Outcome]) -> np.ndarray:
+    rows = [
+        np.column_stack([np.full(len(found.scores), image), *_rounded(found), found.queries + 1])
+        for image, (_, found) in enumerate(outcomes, 1)
+    ]
+    return np.concatenate(rows)
+
+
+def _mask_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
+    """With no boxes, so that a detection's size is its mask's."""
+    return [
+        {"image_id": image, "category_id": query + 1, "segmentation": mask, "score": value}
+        for image, (_, found) in enumerate(outcomes, 1)
+        for query, mask, value in zip(
+            found.queries.tolist(), found.masks or (), _rounded(found)[1].tolist(), strict=True
+        )
+    ]
 
 
 def results_json(outcomes: Sequence[Outcome], classes: Sequence[ClassRecord]) -> Iterator[bytes]:
@@ -70,6 +99,8 @@ def results_json(outcomes: Sequence[Outcome], classes: Sequence[ClassRecord]) ->
             {"image_id": image_id, "category_id": class_ids[query], "bbox": box, "score": value}
             for query, box, value in zip(found.queries.tolist(), boxes.tolist(), scores.tolist(), strict=True)
         ]
+        for row, mask in zip(rows, found.masks or (), strict=False):
+            row["segmentation"] = mask
         if rows:
             yield separator + msgspec.json.encode(rows)[1:-1]
             separator = b",\n"
@@ -85,7 +116,9 @@ def _rounded(found: Found) -> tuple[np.ndarray, np.ndarray]:
     return found.boxes.astype(float).round(BOX_DECIMALS), found.scores.astype(float).round(SCORE_DECIMALS)
 
 
-def _ground_truth(records: Sequence[ImageRecord], classes: Sequence[ClassRecord]) -> dict[str, Any]:
+def _ground_truth(
+    records: Sequence[ImageRecord], classes: Sequence[ClassRecord], masks: bool
+) -> dict[str, Any]:
     images = [
         {
             "id": image,
@@ -104,6 +137,7 @@ def _ground_truth(records: Sequence[ImageRecord], classes: Sequence[ClassRecord]
             "area": item.bbox[2] * item.bbox[3] if item.area is None else item.area,
             "iscrowd": int(item.crowd or item.difficult),
         }
+        | ({"segmentation": object_rle(item, record)} if masks else {})
         for image, record in enumerate(records, 1)
         for item in record.objects
         for row in dict.fromkeys(item.classes)

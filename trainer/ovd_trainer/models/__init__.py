@@ -1,12 +1,20 @@
 """The detectors, behind one interface."""
 
+from collections.abc import Callable
+
 from ovd_trainer.models.base import DetectionModel
 from ovd_trainer.models.detr.model import DeformableDetr
-from ovd_trainer.recipe import DetrSettings, Recipe
+from ovd_trainer.models.two_stage.centernet2 import CenterNet2
+from ovd_trainer.models.two_stage.faster_rcnn import FasterRcnn
+from ovd_trainer.recipe import CenterNet2Settings, DetrSettings, FasterRcnnSettings, Recipe
 
-_MODELS = {DetrSettings: DeformableDetr}
+_MODELS: dict[type, Callable[..., DetectionModel]] = {
+    DetrSettings: DeformableDetr,
+    FasterRcnnSettings: FasterRcnn,
+    CenterNet2Settings: CenterNet2,
+}
 
 
 def build_model(recipe: Recipe, text_width: int) -> DetectionModel:
     """The recipe's detector with random weights. It needs no files."""
-    return _MODELS[type(recipe.model)](recipe.model, text_width)
+    return _MODELS[type(recipe.model)](recipe.model, text_width, recipe.goat)

@@ -1,18 +1,23 @@
 """Pretrained backbones: pixels in, feature maps at strides 8, 16 and 32 out."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
+from ovd_corpus.clip_files import clip_folder
 from ovd_manifests.errors import UserError
 from ovd_manifests.hub import model_folder
 from ovd_trainer.data.batches import Images
 from ovd_trainer.models.swin import Swin, rename_weights
+from ovd_trainer.models.weight_files import check_fit, read_backbone_file
 from ovd_trainer.recipe import BackboneSettings
 
 WEIGHTS = "model.safetensors"
@@ -22,6 +27,8 @@ SWINS = {  # repository, width and blocks in each stage
     "swin-b": ("microsoft/swin-base-patch4-window7-224", 128, (2, 2, 18, 2)),
     "swin-l": ("microsoft/swin-large-patch4-window7-224", 192, (2, 2, 18, 2)),
 }
+CLIPS = {"clip-rn50": ("RN50", (3, 4, 6, 3), 64, 1024)}  # text encoder, blocks, stem width and text width
+STAGES = ("layer1", "layer2", "layer3", "layer4")
 
 
 class Backbone(nn.Module, ABC):
@@ -29,11 +36,17 @@ class Backbone(nn.Module, ABC):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, body: nn.Module, repository: str) -> None:
+    def __init__(
+        self,
+        body: nn.Module,
+        repository: str,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+    ) -> None:
         super().__init__()
         self.body, self.repository = body, repository
-        self.register_buffer("mean", 255 * torch.tensor(IMAGENET_MEAN), persistent=False)
-        self.register_buffer("std", 255 * torch.tensor(IMAGENET_STD), persistent=False)
+        self.register_buffer("mean", 255 * torch.tensor(mean), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(std), persistent=False)
 
     def forward(self, images: Images) -> list[Tensor]:
         return self.body(self.normalise(images))
@@ -47,12 +60,18 @@ class Backbone(nn.Module, ABC):
         """The folder with the published weights, which are downloaded unless they are cached."""
         return model_folder(self.repository, [WEIGHTS], lambda folder: (folder / WEIGHTS).is_file())
 
-    def load_pretrained(self) -> None:
-        self.load_weights(load_file(self.fetch() / WEIGHTS))
+    def published(self) -> dict[str, Tensor]:
+        return load_file(self.fetch() / WEIGHTS)
+
+    def load_pretrained(self, file: str | None = None) -> None:
+        """Take the published weights, or a file's. All of them but a classifier's must fit."""
+        weights = self.rename(read_backbone_file(file) if file else self.published())
+        check_fit(weights, self.body.state_dict(), f"backbone_weights {file}" if file else self.repository)
+        self.body.load_state_dict(weights)
 
     @abstractmethod
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Take the published weights, all of which but the classifier's must fit."""
+    def rename(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Weights in the published layout, as the body names them, less those that it has no use for."""
 
     def compile_layers(self) -> None:
         pass
@@ -69,9 +88,8 @@ class SwinBackbone(Backbone):
             for part in (self.body.patches, self.body.patch_norm, self.body.stages[: settings.frozen_stages]):
                 part.requires_grad_(False)
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        new_norms = self.body.output_norms.state_dict(prefix="output_norms.")
-        self.body.load_state_dict(new_norms | rename_weights(weights))
+    def rename(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.body.output_norms.state_dict(prefix="output_norms.") | rename_weights(weights)
 
     def compile_layers(self) -> None:
         self.body.compile_blocks()
@@ -80,13 +98,32 @@ class SwinBackbone(Backbone):
 class ResNetBackbone(Backbone):
     """Batch normalisation stays frozen, so an image's features do not depend on its micro-batch."""
 
+    body: Any
+
+    def before_last_stage(self, images: Images) -> Tensor:
+        """The map at stride 16 alone."""
+        features = self.normalise(images)
+        for _, part in takewhile(lambda child: child[0] != STAGES[-1], self.body.named_children()):
+            features = part(features)
+        return features
+
+    def rename(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key: value for key, value in weights.items() if not re.search(r"^(fc|head)\.|_tracked$", key)}
+
+    def _freeze(self, stages: int) -> None:
+        for name, part in self.body.named_children():
+            if stages and name not in STAGES[stages:]:
+                part.requires_grad_(False)
+
+
+class TimmBackbone(ResNetBackbone):
     def __init__(self, settings: BackboneSettings) -> None:
         import timm
 
         if "resne" not in settings.name or not timm.is_model(settings.name):
             raise UserError(
                 f"unknown model.backbone.name '{settings.name}': "
-                f"use {', '.join(SWINS)} or one of timm's ResNets, such as resnet50.a1_in1k"
+                f"use {', '.join(SWINS | CLIPS)} or one of timm's ResNets, such as resnet50.a1_in1k"
             )
         try:
             body = timm.create_model(
@@ -100,16 +137,47 @@ class ResNetBackbone(Backbone):
             raise UserError(f"cannot use model.backbone.name '{settings.name}': {error}") from None
         super().__init__(body.to(memory_format=torch.channels_last), f"timm/{settings.name}")
         self.channels = body.feature_info.channels()
-        if settings.frozen_stages:
-            for name in ("conv1", "layer1", "layer2", "layer3", "layer4")[: settings.frozen_stages + 1]:
-                body[name].requires_grad_(False)
+        self._freeze(settings.frozen_stages)
 
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        self.body.load_state_dict({key: value for key, value in weights.items() if not key.startswith("fc.")})
+
+class ClipBackbone(ResNetBackbone):
+    """CLIP's image tower. Its attention pool is frozen unless a detector says otherwise."""
+
+    def __init__(self, settings: BackboneSettings) -> None:
+        from open_clip import OPENAI_DATASET_MEAN, OPENAI_DATASET_STD
+        from open_clip.modified_resnet import ModifiedResNet
+
+        encoder, blocks, width, self.text_width = CLIPS[settings.name]
+        body = ModifiedResNet(blocks, self.text_width, heads=width // 2, width=width)
+        for name, module in list(body.named_modules()):
+            if isinstance(module, nn.BatchNorm2d):
+                body.set_submodule(name, FrozenBatchNorm2d(module.num_features))
+        super().__init__(
+            body.to(memory_format=torch.channels_last), encoder, OPENAI_DATASET_MEAN, OPENAI_DATASET_STD
+        )
+        self.channels = [8 * width, 16 * width, 32 * width]
+        self._freeze(settings.frozen_stages)
+        body.attnpool.requires_grad_(False)
+
+    def forward(self, images: Images) -> list[Tensor]:
+        maps = [self.body.layer2(self.body.layer1(self.body.stem(self.normalise(images))))]
+        for stage in (self.body.layer3, self.body.layer4):
+            maps.append(stage(maps[-1]))
+        return maps
+
+    def fetch(self) -> Path:
+        return clip_folder(self.repository)
+
+    def published(self) -> dict[str, Tensor]:
+        from ovd_corpus.image_encoder import load_image_tower
+
+        return load_image_tower(self.repository).state_dict()
 
 
 def build_backbone(settings: BackboneSettings) -> Backbone:
-    return SwinBackbone(settings) if settings.name in SWINS else ResNetBackbone(settings)
+    if settings.name in SWINS:
+        return SwinBackbone(settings)
+    return ClipBackbone(settings) if settings.name in CLIPS else TimmBackbone(settings)
 
 
 def inside_mask(sizes: Tensor, height: int, width: int) -> Tensor:

@@ -20,6 +20,14 @@ class Detections(NamedTuple):
     boxes: Tensor  # float32 [n, 4]: corners, in pixels of the image that the model was given
     scores: Tensor  # [n], from 0 to 1
     queries: Tensor  # int64 [n]: which text each one answers
+    masks: Tensor | None = None  # [n, side, side]: probabilities within each box
+
+
+class Proposals(NamedTuple):
+    """One image's, best first."""
+
+    boxes: Tensor  # as for `Detections`
+    scores: Tensor  # objectness, from 0 to 1
 
 
 class DetectionModel(nn.Module, ABC):
@@ -33,8 +41,19 @@ class DetectionModel(nn.Module, ABC):
         """
 
     @abstractmethod
-    def detect(self, images: Images, texts: Tensor, limit: int) -> list[Detections]:
-        """At most `limit` detections in each image, for text embeddings [queries, width]."""
+    def detect(self, images: Images, texts: Tensor, limit: int, masks: bool = False) -> list[Detections]:
+        """At most `limit` detections in each image, for text embeddings [queries, width].
+
+        They have masks if those are asked for and the detector makes any.
+        """
+
+    @abstractmethod
+    def propose(self, images: Images, texts: Tensor) -> list[Proposals]:
+        """The class-agnostic boxes that `detect` starts from."""
+
+    def count(self, batch: Batch) -> Tensor | None:
+        """What losses are divided by, beyond objects and images. `Vocabulary.step_counts` is its total."""
+        return None
 
     def is_slow(self, parameter_name: str) -> bool:
         """Whether a parameter trains at `optimizer.slow_lr_factor` times the rate."""

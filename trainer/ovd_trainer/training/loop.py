@@ -3,8 +3,8 @@
 import math
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 import torch
@@ -12,16 +12,18 @@ import torch
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
 from ovd_trainer.checkpoint import saved_names
-from ovd_trainer.data.loader import load_steps
+from ovd_trainer.data.labels import LabelSource
+from ovd_trainer.data.loader import Position, load_steps
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.streams import Streams
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.evaluation.evaluator import Evaluator, class_texts
 from ovd_trainer.recipe import Recipe
+from ovd_trainer.training.additions import OtherInputs
 from ovd_trainer.training.optimizer import learning_rate
 from ovd_trainer.training.progress import Progress
 from ovd_trainer.training.state import State, open_state
-from ovd_trainer.training.step import accumulate, advance, exchange, prepare
+from ovd_trainer.training.step import StepData, accumulate, advance, exchange, prepare
 
 
 def train(
@@ -31,6 +33,7 @@ def train(
     ranks: Ranks,
     val_shards: ShardSet | None = None,
     init: str | None = None,
+    others: OtherInputs | None = None,
 ) -> bool:
     """Train, or resume, in `out`. False if a signal stopped the run first."""
     if not out.is_local:
@@ -38,7 +41,7 @@ def train(
             f"--out {out.url} is not a local or mounted folder, which TensorBoard needs to append its "
             "curves: train into one, and copy it afterwards"
         )
-    state, evaluator = open_state(recipe, shards, out, init, ranks), None
+    state, evaluator = open_state(recipe, shards, out, init, ranks, others), None
     if val_shards:
         texts = ranks.on_first(lambda: class_texts(val_shards, shards.text_encoder))
         evaluator = Evaluator(val_shards, texts, recipe, ranks)
@@ -65,25 +68,36 @@ def _steps(
     """Train, pausing after each checkpoint. There is one before each evaluation."""
     recipe, run = state.recipe, state.recipe.run
     module = prepare(state.model, run, ranks)
-    streams = Streams(state.shards, recipe, state.labeller, state.position.layout)
-    with closing(load_steps(streams, state.position.cursors, state.step, ranks)) as loader:
+    with ExitStack() as loaders:
+
+        def reader(
+            shards: ShardSet, settings: Recipe, labels: LabelSource, at: Position
+        ) -> Callable[[], StepData]:
+            loader = load_steps(Streams(shards, settings, labels, at.layout), at.cursors, state.step, ranks)
+            loaders.enter_context(closing(loader))
+            return partial(exchange, partial(next, loader), stop.is_set, ranks)
+
+        read_boxes, read_captions = reader(state.shards, recipe, state.labeller, state.position), None
+        if (captions := state.additions.captions) and state.caption_position:
+            read_captions = reader(captions.shards, captions.recipe, captions, state.caption_position)
         while state.step < recipe.steps:
             with progress.waiting_for_data():
-                data = exchange(partial(next, loader), stop.is_set, ranks)
+                data, captioned = read_boxes(), read_captions() if read_captions else None
             if data.stop:
                 ranks.on_first(lambda: state.save(out))
                 return
-            losses = {f"loss/{name}": loss for name, loss in accumulate(state, module, data, ranks).items()}
-            figures = losses | {"optimizer/norm": state.optimizer.clip()}
+            losses = accumulate(state, module, data, ranks, captioned)
+            figures = {f"loss/{name}": loss for name, loss in losses.items()}
+            figures["optimizer/norm"] = state.optimizer.clip()
             values = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
             _check_finite(values, state.step + 1, out)
             rate = learning_rate(recipe.optimizer, state.step, recipe.steps)
             state.optimizer.step(rate)
-            advance(state, data)
-            cropped_away = sum(summary.cropped_away for summary in data.everyone)
-            progress.step(
-                state.step, values | {"optimizer/lr": rate, "data/boxes_cropped_away": cropped_away}
-            )
+            advance(state, data, captioned)
+            values["data/boxes_cropped_away"] = sum(each.cropped_away for each in data.everyone)
+            if recipe.has_masks:
+                values["data/boxes_without_masks"] = sum(each.without_masks for each in data.everyone)
+            progress.step(state.step, values | {"optimizer/lr": rate})
             if any(
                 state.step % every == 0 for every in (run.checkpoint_every, run.evaluate_every, recipe.steps)
             ):

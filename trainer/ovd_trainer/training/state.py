@@ -18,6 +18,7 @@ from ovd_trainer.history import History
 from ovd_trainer.models import build_model
 from ovd_trainer.models.base import DetectionModel
 from ovd_trainer.recipe import Recipe
+from ovd_trainer.training.additions import Additions, OtherInputs
 from ovd_trainer.training.optimizer import Optimizer
 
 CHANGEABLE = ("run", "test", "steps")  # the settings that may differ when a run resumes
@@ -34,6 +35,8 @@ class State:
     negatives: Negatives
     position: Position
     history: History
+    additions: Additions
+    caption_position: Position | None
     step: int = 0  # optimiser steps taken
 
     def save(self, out: Store) -> None:
@@ -47,6 +50,8 @@ class State:
             init=self.init,
             position=self.position,
             class_names=sorted(self.history.class_names),
+            caption_position=self.caption_position,
+            other_inputs=self.additions.fingerprints,
         )
         groups = {
             "model": self.model.state_dict(),
@@ -57,29 +62,59 @@ class State:
         write_checkpoint(out, header, groups, self.recipe.run.keep_checkpoints)
 
 
-def open_state(recipe: Recipe, shards: ShardSet, out: Store, init: str | None, ranks: Ranks) -> State:
+def open_state(
+    recipe: Recipe,
+    shards: ShardSet,
+    out: Store,
+    init: str | None,
+    ranks: Ranks,
+    others: OtherInputs | None = None,
+) -> State:
     """The state in `out` if there is one; otherwise a new one, from `init` or a pretrained backbone."""
     _check_encoder(recipe, shards)
     labeller = Labeller(shards, recipe.labels, recipe.seed)
     negatives = Negatives(recipe.negatives, labeller, shards.classes, recipe.seed)
     saved = Checkpoint(out.url) if saved_names(out) else None
     origin = Store(init).location if init else None
+    if recipe.require_init and not (saved or init):
+        raise UserError("the recipe goes on from a trained detector: give its run with --init")
+    additions = Additions(recipe, shards, labeller, others or OtherInputs(), ranks)
     if saved:
-        _check_resumable(saved, recipe, shards, origin)
+        _check_resumable(saved, recipe, shards, origin, additions.fingerprints)
         origin = saved.header.init
     position = plan_position(recipe, ranks, shards.images, saved.header.position if saved else None)
+    caption_position = None
+    if captions := additions.captions:
+        earlier = saved.header.caption_position if saved else None
+        caption_position = plan_position(captions.recipe, ranks, captions.shards.images, earlier)
 
     torch.manual_seed(recipe.seed)
     if source := saved or (Checkpoint(init) if init else None):
         source.check_encoder(shards.text_encoder, shards.url)
-        model, history = source.model(recipe), source.history()
+        model, history = source.model(recipe, may_add_goat=not saved), source.history()
     else:
         model, history = build_model(recipe, labeller.width), History()
-        if recipe.model.backbone.pretrained:
-            ranks.on_first(model.backbone.load_pretrained)  # DDP passes the weights on
+        if recipe.model.backbone.pretrained or recipe.backbone_weights:
+            ranks.on_first(
+                lambda: model.backbone.load_pretrained(recipe.backbone_weights)
+            )  # DDP passes them on
+    if not saved:
+        additions.install(model)
     history.class_names |= {each.name for each in shards.classes if each.object_count}
     optimizer = Optimizer(model.to(ranks.device), recipe.optimizer)
-    state = State(recipe, shards, labeller, origin, model, optimizer, negatives, position, history)
+    state = State(
+        recipe,
+        shards,
+        labeller,
+        origin,
+        model,
+        optimizer,
+        negatives,
+        position,
+        history,
+        additions,
+        caption_position,
+    )
 
     if saved:
         state.step = saved.header.step
@@ -105,13 +140,18 @@ def _check_encoder(recipe: Recipe, shards: ShardSet) -> None:
         )
 
 
-def _check_resumable(saved: Checkpoint, recipe: Recipe, shards: ShardSet, init: str | None) -> None:
+def _check_resumable(
+    saved: Checkpoint, recipe: Recipe, shards: ShardSet, init: str | None, others: dict[str, int]
+) -> None:
     header = saved.header
     saved.check_encoder(shards.text_encoder, shards.url)
     free = dict.fromkeys(CHANGEABLE)
     changes = differences(as_plain(saved.recipe()) | free, as_plain(recipe) | free)
     if header.shards_fingerprint != shards.fingerprint:
         changes.append(f"--shards: {shards.url} does not hold what {header.shards} did")
+    for option in sorted(others.keys() & header.other_inputs.keys()):
+        if others[option] != header.other_inputs[option]:
+            changes.append(f"{option}: it does not hold what the run began with")
     if init not in (None, header.init):
         changes.append(f"--init: was {header.init}, now {init}")
     if header.step > recipe.steps:

@@ -1,7 +1,7 @@
 """One optimiser step's gradients, over any number of micro-batches and ranks."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.fx.experimental import _config as shape_config
 from torch.nn.parallel import DistributedDataParallel
 
+from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.labels import Labels
-from ovd_trainer.data.loader import Loaded
+from ovd_trainer.data.loader import Loaded, Position
 from ovd_trainer.data.streams import Cursor
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.models.base import DetectionModel, mixed_precision
+from ovd_trainer.models.two_stage.model import TwoStageDetector
 from ovd_trainer.recipe import RunSettings
 from ovd_trainer.seeds import stable_hash
 from ovd_trainer.training.state import State
@@ -30,6 +32,7 @@ class Summary(NamedTuple):
     labels: list[Labels]
     fingerprints: list[int]
     cropped_away: int
+    without_masks: int
     cursor: Cursor
 
 
@@ -41,6 +44,11 @@ class StepData(NamedTuple):
     @property
     def targets(self) -> list[Labels]:
         return [labels for summary in self.everyone for labels in summary.labels]
+
+    def placed(self) -> dict[int, Batch]:
+        """This rank's micro-batches, by the place of their first image among the step's."""
+        first = self.everyone[0]
+        return {(each.number - first.number) * len(first.labels): each.batch for each in self.own}
 
 
 def prepare(model: DetectionModel, settings: RunSettings, ranks: Ranks) -> nn.Module:
@@ -59,39 +67,80 @@ def exchange(load: Callable[[], list[Loaded]], stopping: Callable[[], bool], ran
 
     def summarise() -> tuple[list[Summary], bool]:
         own.extend(load())
-        return [Summary(n, b.labels, b.fingerprints, b.cropped_away, at) for n, b, at in own], stopping()
+        summaries = [
+            Summary(n, b.labels, b.fingerprints, b.cropped_away, b.without_masks, at) for n, b, at in own
+        ]
+        return summaries, stopping()
 
     summaries, stops = zip(*ranks.gather(summarise), strict=True)
     everyone = sorted((each for part in summaries for each in part), key=lambda each: each.number)
     return StepData(own, everyone, any(stops))
 
 
-def accumulate(state: State, module: nn.Module, data: StepData, ranks: Ranks) -> dict[str, Tensor]:
+def accumulate(
+    state: State, module: nn.Module, data: StepData, ranks: Ranks, captioned: StepData | None = None
+) -> dict[str, Tensor]:
     """Leave the whole step's gradient in the model, on every rank, and return the whole step's losses."""
-    first, size = data.everyone[0].number, state.position.layout.micro_batch
-    batches = {(loaded.number - first) * size: loaded.batch for loaded in data.own}
-    vocabularies = state.negatives.vocabularies(state.step, data.targets, batches)
     parts: dict[str, list[Tensor]] = defaultdict(list)
+
+    def backward(losses: dict[str, Tensor]) -> None:
+        total = torch.stack(list(losses.values())).sum()
+        (total * ranks.size).backward()  # DDP averages, where a sum is wanted
+        for name, loss in (losses | {"total": total}).items():
+            parts[name].append(loss.detach())
+
+    # Caption images reach only some parameters, so they go first and past DDP. The last box batch reaches
+    # them all, and shares whatever they have gathered.
+    for losses in _align(state, captioned, ranks) if captioned else ():
+        backward(losses)
+    vocabularies = state.negatives.vocabularies(state.step, data.targets, data.placed())
+    counts = _step_counts(state.model, data, ranks)
     for loaded, vocabulary in zip(data.own, vocabularies, strict=True):
+        vocabulary.step_counts = counts
+        state.additions.add_open_texts(vocabulary)
         torch.manual_seed(stable_hash(state.recipe.seed, "micro-batch", loaded.number))
         more_to_come = loaded is not data.own[-1] and isinstance(module, DistributedDataParallel)
         with module.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
             with mixed_precision(ranks.device, state.recipe.run):
                 losses = module(loaded.batch.to(ranks.device), vocabulary.to(ranks.device))
-            total = torch.stack(list(losses.values())).sum()
-            (total * ranks.size).backward()  # DDP averages, where a sum is wanted
-        for name, loss in (losses | {"total": total}).items():
-            parts[name].append(loss.detach())
+            backward(losses)
     return _add_up(parts, ranks)
 
 
-def advance(state: State, data: StepData) -> None:
+def advance(state: State, data: StepData, captioned: StepData | None = None) -> None:
     """Record that the optimiser has taken this step."""
     state.negatives.turn_bank(state.step, data.targets)
-    for summary in data.everyone:
-        state.position.cursors[summary.number % state.position.layout.streams] = summary.cursor
-        state.history.images.update(summary.fingerprints)
+    _mark_read(state, state.position, data)
+    if captioned and state.caption_position:
+        _mark_read(state, state.caption_position, captioned)
     state.step += 1
+
+
+def _mark_read(state: State, position: Position, data: StepData) -> None:
+    for summary in data.everyone:
+        position.cursors[summary.number % position.layout.streams] = summary.cursor
+        state.history.images.update(summary.fingerprints)
+
+
+def _align(state: State, data: StepData, ranks: Ranks) -> Iterator[dict[str, Tensor]]:
+    """The losses of each micro-batch of caption images."""
+    assert state.additions.captions and isinstance(state.model, TwoStageDetector)
+    for (first, batch), loaded in zip(data.placed().items(), data.own, strict=True):
+        torch.manual_seed(stable_hash(state.recipe.seed, "caption micro-batch", loaded.number))
+        texts = state.additions.captions.texts(data.targets, range(first, first + len(batch.counts)))
+        with mixed_precision(ranks.device, state.recipe.run):
+            losses = state.model.align(batch.images.to(ranks.device), texts.to(ranks.device))
+        yield losses
+
+
+def _step_counts(model: DetectionModel, data: StepData, ranks: Ranks) -> Tensor | None:
+    counts = [count for each in data.own if (count := model.count(each.batch)) is not None]
+    if not counts:
+        return None
+    total = torch.stack(counts).sum(dim=0)
+    if ranks.size > 1:
+        dist.all_reduce(total)
+    return total
 
 
 def _add_up(parts: dict[str, list[Tensor]], ranks: Ranks) -> dict[str, Tensor]:

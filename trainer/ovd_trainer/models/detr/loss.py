@@ -10,6 +10,7 @@ from torchvision.ops import box_convert
 from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.models.detr.matching import Matches, match
+from ovd_trainer.models.open_corpus import mix_open_loss
 from ovd_trainer.recipe import DetrSettings
 
 ALPHA = 0.25  # of the focal loss, whose gamma is 2
@@ -32,8 +33,14 @@ class Criterion:
         self.negative_sum = torch.compile(_negative_sum, dynamic=True)
 
     def __call__(
-        self, decoded: Scored, proposals: Scored, batch: Batch, vocabulary: Vocabulary
+        self,
+        decoded: Scored,
+        proposals: Scored,
+        batch: Batch,
+        vocabulary: Vocabulary,
+        open_logits: Tensor | None = None,
     ) -> dict[str, Tensor]:
+        """`open_logits` are OCC's. They are held to the matching that the usual ones gave."""
         boxes = box_convert(batch.boxes / batch.images.sizes.repeat(1, 2)[:, None], "xyxy", "cxcywh")
         weights = self.settings.class_weight, self.settings.l1_weight, self.settings.giou_weight
         with torch.no_grad():
@@ -48,6 +55,9 @@ class Criterion:
         counted[named[:3]] &= ~vocabulary.spared[named.image, named.target]
         columns, focal = vocabulary.targets[named.image, named.target], self.settings.class_loss == "focal"
         sums = self._sums(decoded, named, columns, counted, boxes, focal)
+        if open_logits is not None:
+            open_loss = self._class_sum(open_logits, named, columns, counted, focal)
+            sums["class"] = mix_open_loss(sums["class"], open_loss, vocabulary.open_weight)
         if not focal:  # as the paper prints it: a mean over queries, not over objects
             queries = vocabulary.step_images * decoded.logits.shape[2]
             sums["class"] = sums["class"] * max(vocabulary.step_objects, 1) / queries
@@ -64,13 +74,17 @@ class Criterion:
         self, scored: Scored, pairs: Matches, columns: Tensor, negatives: Tensor, boxes: Tensor, focal: bool
     ) -> dict[str, Tensor]:
         guessed, true = scored.boxes[pairs[:3]], boxes[pairs.image, pairs.target]
-        positives = _positive_loss(scored.logits[(*pairs[:3], columns)], focal).sum()
-        classes = positives + self.negative_sum(scored.logits, negatives, focal)
         return {
-            "class": self.settings.class_weight * classes,
+            "class": self._class_sum(scored.logits, pairs, columns, negatives, focal),
             "l1": self.settings.l1_weight * (guessed - true).abs().sum(),
             "giou": self.settings.giou_weight * (1 - generalised_iou(guessed, true)).sum(),
         }
+
+    def _class_sum(
+        self, logits: Tensor, pairs: Matches, columns: Tensor, negatives: Tensor, focal: bool
+    ) -> Tensor:
+        positives = _positive_loss(logits[(*pairs[:3], columns)], focal).sum()
+        return self.settings.class_weight * (positives + self.negative_sum(logits, negatives, focal))
 
 
 def generalised_iou(one: Tensor, other: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from torchvision.ops import box_convert
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.models.backbones import build_backbone
-from ovd_trainer.models.base import DetectionModel, Detections, full_precision, text_similarity
+from ovd_trainer.models.base import DetectionModel, Detections, Proposals, full_precision, text_similarity
 from ovd_trainer.models.detr.geometry import Geometry, locate_tokens, sine_encoding
 from ovd_trainer.models.detr.layers import LEVELS, DecoderLayer, EncoderLayer, box_head, xavier_linear
 from ovd_trainer.models.detr.loss import Criterion, Scored
-from ovd_trainer.recipe import DetrSettings
+from ovd_trainer.models.open_corpus import build_goat
+from ovd_trainer.recipe import DetrSettings, GoatSettings
 
 OBJECT_PRIOR = 0.01
 NO_OBJECT = -30.0  # the logit of a token that may not propose
@@ -22,7 +23,7 @@ EPSILON = 1e-5
 
 
 class DeformableDetr(DetectionModel):
-    def __init__(self, settings: DetrSettings, text_width: int) -> None:
+    def __init__(self, settings: DetrSettings, text_width: int, goat: GoatSettings) -> None:
         super().__init__()
         self.settings, width, depth = settings, settings.width, settings.decoder_layers
         self.backbone = build_backbone(settings.backbone)
@@ -44,30 +45,39 @@ class DeformableDetr(DetectionModel):
         self.box_heads = nn.ModuleList(box_head(width) for _ in range(depth))
         self.text_heads = nn.ModuleList(nn.Linear(width, text_width) for _ in range(depth))
         self.criterion = Criterion(settings)
+        self.goat = build_goat(goat, width, text_width)
 
     def forward(self, batch: Batch, vocabulary: Vocabulary) -> dict[str, Tensor]:
         proposals, states, boxes = self.predict(batch.images)
         features = torch.stack([head(state) for head, state in zip(self.text_heads, states, strict=True)])
         decoded = Scored(self._logits(features, vocabulary.embeddings), torch.stack(boxes))
+        moved = vocabulary.open_embeddings
+        open_logits = None if moved is None else self._logits(features, moved)
         with full_precision(features):
-            return self.criterion(decoded, proposals, batch, vocabulary)
+            return self.criterion(decoded, proposals, batch, vocabulary, open_logits)
 
-    def detect(self, images: Images, texts: Tensor, limit: int) -> list[Detections]:
-        _, states, boxes = self.predict(images)
+    def detect(self, images: Images, texts: Tensor, limit: int, masks: bool = False) -> list[Detections]:
+        _, states, boxes = self.predict(images, texts)
         logits = self._logits(self.text_heads[-1](states[-1]), texts).flatten(1)
         logits, pairs = logits.topk(min(limit, logits.shape[1]))
-        corners = box_convert(_pick(boxes[-1], pairs // len(texts)), "cxcywh", "xyxy")
-        corners = corners * images.sizes.repeat(1, 2)[:, None]
-        return [Detections(*each) for each in zip(corners, logits.sigmoid(), pairs % len(texts), strict=True)]
+        corners = _in_pixels(_pick(boxes[-1], pairs // len(texts)), images)
+        return list(map(Detections, corners, logits.sigmoid(), pairs % len(texts)))
 
-    def predict(self, images: Images) -> tuple[Scored, list[Tensor], list[Tensor]]:
+    def propose(self, images: Images, texts: Tensor) -> list[Proposals]:
+        proposals = self._propose(*self._encode(images), texts)
+        logits, best = self._best(proposals)
+        corners = _in_pixels(_pick(proposals.boxes[0], best), images)
+        return [Proposals(*each) for each in zip(corners, logits.sigmoid(), strict=True)]
+
+    def predict(
+        self, images: Images, queries: Tensor | None = None
+    ) -> tuple[Scored, list[Tensor], list[Tensor]]:
         """Every token's proposal, then each decoder layer's states and boxes."""
         memory, geometry = self._encode(images)
-        proposals = self._propose(memory, geometry)
-        best = proposals.logits[0, ..., 0].topk(min(self.settings.queries, memory.shape[1])).indices
-        references = _pick(proposals.boxes[0].detach(), best)
-        queries = self.query_features(sine_encoding(references, self.settings.width // 2)).float()
-        positions, tokens = (half.contiguous() for half in queries.chunk(2, dim=-1))
+        proposals = self._propose(memory, geometry, queries)
+        references = _pick(proposals.boxes[0].detach(), self._best(proposals)[1])
+        seeds = self.query_features(sine_encoding(references, self.settings.width // 2)).float()
+        positions, tokens = (half.contiguous() for half in seeds.chunk(2, dim=-1))
         filled, states, boxes = geometry.filled.repeat(1, 1, 2)[:, None], [], []
         for layer, head in zip(self.decoder, self.box_heads, strict=True):
             on_levels = references[:, :, None] * filled
@@ -101,12 +111,19 @@ class DeformableDetr(DetectionModel):
             tokens = layer(tokens, positions, centres, cell, geometry.inside, geometry.levels)
         return tokens, geometry
 
-    def _propose(self, memory: Tensor, geometry: Geometry) -> Scored:
+    def _propose(self, memory: Tensor, geometry: Geometry, queries: Tensor | None) -> Scored:
         usable = ((geometry.priors > EDGE) & (geometry.priors < 1 - EDGE)).all(dim=-1, keepdim=True)
         features = self.proposal_features(memory).float()
         with full_precision(features):
-            logits = self.objectness(features).masked_fill(~usable, NO_OBJECT)
+            logits = self.objectness(features)
+        if self.goat is not None:
+            logits = logits + self.goat(features, queries)
+        logits = logits.masked_fill(~usable, NO_OBJECT)
         return Scored(logits[None], _refine(geometry.priors, self.proposal_boxes, features)[None])
+
+    def _best(self, proposals: Scored) -> tuple[Tensor, Tensor]:
+        """The logits and token numbers of the proposals that become queries."""
+        return proposals.logits[0, ..., 0].topk(min(self.settings.queries, proposals.logits.shape[2]))
 
     def _logits(self, features: Tensor, texts: Tensor) -> Tensor:
         return text_similarity(features, self.settings.logit_scale * texts.float()) + self.settings.logit_bias
@@ -115,6 +132,10 @@ class DeformableDetr(DetectionModel):
 def _refine(boxes: Tensor, head: nn.Module, features: Tensor) -> Tensor:
     with full_precision(features):
         return (boxes.logit(EPSILON) + head(features.float())).sigmoid()
+
+
+def _in_pixels(boxes: Tensor, images: Images) -> Tensor:
+    return box_convert(boxes, "cxcywh", "xyxy") * images.sizes.repeat(1, 2)[:, None]
 
 
 def _pick(boxes: Tensor, rows: Tensor) -> Tensor:

@@ -1,0 +1,2 @@
+extends: ov_coco_baseline
+goat: {weight: 1}

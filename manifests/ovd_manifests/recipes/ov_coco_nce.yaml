@@ -1,0 +1,2 @@
+extends: ov_coco_baseline
+nce: {weight: 0.2}

@@ -1,0 +1,2 @@
+extends: ov_coco_baseline
+occ: {weight: 0.1}

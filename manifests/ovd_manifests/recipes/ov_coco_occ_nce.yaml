@@ -1,0 +1,1 @@
+extends: [ov_coco_occ, ov_coco_nce]

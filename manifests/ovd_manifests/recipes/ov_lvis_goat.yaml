@@ -1,0 +1,2 @@
+extends: ov_lvis_baseline
+goat: {weight: 1}

@@ -1,0 +1,2 @@
+extends: ov_lvis_baseline
+nce: {weight: 0.3}

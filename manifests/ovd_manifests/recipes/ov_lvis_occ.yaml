@@ -1,0 +1,2 @@
+extends: ov_lvis_baseline
+occ: {weight: 0.2}

@@ -1,0 +1,1 @@
+extends: [ov_lvis_occ, ov_lvis_nce]
