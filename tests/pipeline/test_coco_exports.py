@@ -152,6 +152,7 @@ def test_bad_records_are_skipped_with_their_reasons(tmp_path):
     extra = [
         {"id": "flat", "bbox": [1, 1, 0, 5]},
         {"id": "none", "bbox": None},
+        {"id": "NaN", "bbox": [math.nan, 1, 5, -math.inf]},
         {"id": "away", "bbox": [70, 1, 5, 5]},
         {"id": "over", "bbox": [-4, 40, 14, 20]},
         {"id": "crowd", "bbox": [1, 1, 5, 5], "iscrowd": 1},
@@ -181,6 +182,7 @@ def test_bad_records_are_skipped_with_their_reasons(tmp_path):
         "crowd",
         "unknown class",
     ]
+    assert found["0", "NaN"] == "degenerate box"
     assert (found["1", "1"], found["99", "lost"]) == ("blank name", "unknown image")
     assert [item.id for item in read(path, with_captions=False)[0][0].objects if item.crowd] == ["crowd"]
 

@@ -17,6 +17,7 @@ from ovd_manifests.store import Store
 T = TypeVar("T")
 Id = int | str | float
 NO_BOX = (0.0, 0.0, 0.0, 0.0)
+_NOT_A_NUMBER = re.compile(rb'("(?:[^"\\]|\\.)*+")|NaN|-?Infinity')  # strings are matched to be left alone
 
 
 class Source(NamedTuple):
@@ -33,7 +34,7 @@ def id_text(value: Id) -> str:
 
 def phrase(label: str) -> str:
     """`bow_(weapon)` reads `bow (weapon)`. Blank if the label has no letter or digit."""
-    text = " ".join(unicodedata.normalize("NFC", label).replace("_", " ").split())
+    text = " ".join(re.sub(r"[_\x00-\x1f]", " ", unicodedata.normalize("NFC", label)).split())
     return text if any(character.isalnum() for character in text) else ""
 
 
@@ -49,6 +50,8 @@ def read_json(path: str, schema: type[T]) -> T:
     try:
         if (encoding := json.detect_encoding(data)) != "utf-8":
             data = data.decode(encoding).encode()
+        if b"NaN" in data or b"Infinity" in data:  # not JSON, but Python writes them
+            data = _NOT_A_NUMBER.sub(lambda match: match[1] or b"null", data)
         return msgspec.json.decode(data, type=schema, strict=False)
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text: save it as UTF-8") from None
