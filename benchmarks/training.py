@@ -39,11 +39,13 @@ STEPS = {"cpu": (1, 640, 1, 2), "cuda": (4, 800, 5, 20)}
 
 def run(data: Path) -> Iterator[Result]:
     with TemporaryDirectory() as folder:
-        yield _loader(_shards(Path(folder, "loader"), _photographs(data), IMAGES))
-        yield from _step(_shards(Path(folder, "step"), _photographs(None), 64), Store(Path(folder, "run")))
+        yield _loader(photograph_shards(Path(folder, "loader"), photographs(data), IMAGES))
+        yield from _step(
+            photograph_shards(Path(folder, "step"), photographs(None), 64), Store(Path(folder, "run"))
+        )
 
 
-def _photographs(data: Path | None) -> list[bytes]:
+def photographs(data: Path | None) -> list[bytes]:
     """COCO's if they are there; otherwise scikit-image's, at COCO's usual size."""
     if data and (paths := sorted(islice((data / "coco/train2017").glob("*.jpg"), IMAGES))):
         return [path.read_bytes() for path in paths]
@@ -53,8 +55,8 @@ def _photographs(data: Path | None) -> list[bytes]:
     return [buffer.getvalue() for buffer in buffers]
 
 
-def _shards(folder: Path, photographs: list[bytes], count: int) -> ShardSet:
-    rng, pictures, records = random.Random(0), list(islice(cycle(photographs), count)), []
+def photograph_shards(folder: Path, files: list[bytes], count: int, text_width: int = TEXT_WIDTH) -> ShardSet:
+    rng, pictures, records = random.Random(0), list(islice(cycle(files), count)), []
     for number, picture in enumerate(pictures):
         (width, height), objects = Image.open(io.BytesIO(picture)).size, []
         for each in range(OBJECTS):
@@ -69,7 +71,7 @@ def _shards(folder: Path, photographs: list[bytes], count: int) -> ShardSet:
         records,
         [64] * (count // 64),
         picture=lambda record: pictures[int(record.id)],
-        width=TEXT_WIDTH,
+        width=text_width,
     )
 
 

@@ -1,7 +1,7 @@
 # For a thousand images and no cluster: a small CenterNet2 on frozen CLIP RN50, which keeps its own opinion
 # of each region. Pseudo captions are used if the shards have them.
 text_encoder: RN50
-steps: 1200
+steps: 2400
 batch: 2
 model:
   kind: centernet2

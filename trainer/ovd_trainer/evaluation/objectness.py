@@ -126,7 +126,8 @@ def _plot(figures: dict[str, Any]) -> bytes:
     for row, (name, colour) in enumerate(COLOURS.items()):
         draw.text((left - 50, 12 + 24 * row), _legend(name, figures[name]), colour)
         heights = bottom + (shares[name] / most).repeat(2) * (top - bottom)
-        draw.line(list(zip(edges, heights, strict=True)), colour, width=3)
+        if figures[name]["proposals"]:
+            draw.line(list(zip(edges, heights, strict=True)), colour, width=3)
     buffer = io.BytesIO()
     picture.save(buffer, "PNG")
     return buffer.getvalue()
