@@ -18,10 +18,11 @@ from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 from benchmarks.measure import Result, timed
 from benchmarks.training import photograph_shards, photographs
 from ovd_corpus.hardware import default_device
+from ovd_corpus.vectors import unit
 from ovd_manifests.store import Store
 from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.captions import Captions
-from ovd_trainer.data.labels import Labels, unit
+from ovd_trainer.data.labels import Labels
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.models.base import mixed_precision

@@ -25,7 +25,11 @@ def choose_dtype(device: torch.device, precision: Precision = "auto") -> torch.d
     return torch.bfloat16 if native else torch.float32
 
 
+def has_compiler() -> bool:
+    """Triton needs a C compiler, which slim images lack."""
+    return any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+
+
 def can_compile(device: torch.device) -> bool:
-    """Whether torch.compile can make GPU kernels here. Triton needs a C compiler, which slim images lack."""
-    compilers = os.environ.get("CC", "gcc"), "clang"
-    return device.type == "cuda" and has_triton() and any(map(shutil.which, compilers))
+    """Whether torch.compile can make GPU kernels here."""
+    return device.type == "cuda" and has_triton() and has_compiler()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ovd_corpus.names import concept_texts
+from ovd_corpus.vectors import unit
 from ovd_manifests.corpus import Corpus
 from ovd_manifests.errors import UserError
 
@@ -57,11 +58,11 @@ def open_classifier(
     kept = is_other & (is_other.cumsum(axis=1) <= k) & (similarities > threshold)
     # Relative to the class's own weight, whose similarity is 1.
     weights = np.where(kept, np.exp(scale * (similarities - 1)), 0).astype(np.float32)
-    mixed = _unit(queries if own is None else own)
+    mixed = unit(queries if own is None else own)
     for rank in range(rows.shape[1]):
         mixed += weights[:, rank, None] * corpus.embeddings[rows[:, rank]]
     found = [[concept_names[row] for row in each[mask]] for each, mask in zip(rows, kept, strict=True)]
-    return OpenClassifier(_unit(mixed), found)
+    return OpenClassifier(unit(mixed), found)
 
 
 def nearest_clusters(vectors: np.ndarray, centroids: np.ndarray) -> np.ndarray:
@@ -79,8 +80,3 @@ def nearest(queries: np.ndarray, vectors: np.ndarray, k: int) -> tuple[np.ndarra
         top = np.take_along_axis(top, np.argsort(-np.take_along_axis(block, top, 1), kind="stable"), 1)
         rows[start : start + step], products[start : start + step] = top, np.take_along_axis(block, top, 1)
     return rows, products
-
-
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    vectors = vectors.astype(np.float32)
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)

@@ -6,6 +6,7 @@ import numpy as np
 from open_clip import OPENAI_IMAGENET_TEMPLATES
 
 from ovd_corpus.text_encoder import TextEncoder
+from ovd_corpus.vectors import unit
 
 BEST_TEMPLATES = (
     "itap of a {}.",
@@ -31,5 +32,4 @@ def embed_mean_prompt(
     encoder: TextEncoder, names: Sequence[str], templates: Sequence[str] = ALL_TEMPLATES
 ) -> np.ndarray:
     """CLIP's ensemble: the mean over templates, scaled back to unit length. float32 [names, width]."""
-    mean = embed_prompts(encoder, names, templates).mean(axis=1)
-    return mean / np.linalg.norm(mean, axis=-1, keepdims=True)
+    return unit(embed_prompts(encoder, names, templates).mean(axis=1))

@@ -44,8 +44,13 @@ def check_version(version: int, where: str) -> None:
         )
 
 
+def json_bytes(value: object) -> bytes:
+    """Indented, for people to read too."""
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
 def write_manifest(store: Store, manifest: Manifest) -> None:
-    store.write(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    store.write(MANIFEST, json_bytes(manifest))
 
 
 def read_manifest(store: Store, kind: Kind | None = None) -> Manifest:

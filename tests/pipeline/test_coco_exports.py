@@ -254,3 +254,14 @@ def test_every_object_is_inside_its_image_or_counted(tmp_path_factory, bboxes, n
     records, _ = read(write_coco(tmp_path_factory.mktemp("set"), content))
     for _, (x, y, width, height) in boxes(records):
         assert min(x, y) > -1e-5 and min(width, height) >= 1 and x + width < 64.001 and y + height < 48.001
+
+
+@pytest.mark.parametrize("counts", [None, [10, 5000], [-1, 4], [0.5]])
+def test_run_lengths_are_whole_numbers_that_fit(tmp_path, counts):
+    content = coco(1)
+    content["annotations"][0]["segmentation"] = mask = {"size": [48, 64], "counts": [100.0, 20.0]}
+    (record,) = read(write_coco(tmp_path / "floats", content))[0]
+    assert repr(record.objects[0].segmentation["counts"]) == "[100, 20]"
+    mask["counts"] = counts
+    with pytest.raises(UserError, match=r"the segmentation of annotation .* is invalid"):
+        read(write_coco(tmp_path / "bad", content))

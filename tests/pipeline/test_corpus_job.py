@@ -20,6 +20,7 @@ from ovd_pipeline.settings import CorpusSettings
 from ovd_pipeline.summary import summarise_corpus
 from ovd_pipeline.verify import verify_output
 from tests.pipeline.helpers import InlineRunner, write
+from tests.tiny_models import ROUNDING
 
 LISTED = [
     "bus",
@@ -71,7 +72,7 @@ def test_the_files_open_without_ovdkit_and_hold_what_they_should(build, tmp_path
     assert list(rows) == sorted([*LISTED, "man", "tennis racket"])
     assert rows["dog"] == {"name": "dog", "sources": ["mine.txt", "web.tsv"], "mentions": 3}
     expected = TextEncoder.load(tiny_clip).encode([f"a photo of a {name}" for name in rows])
-    np.testing.assert_allclose(np.load(tmp_path / "out/embeddings.npy"), expected, atol=1e-3)
+    np.testing.assert_allclose(np.load(tmp_path / "out/embeddings.npy"), expected, atol=ROUNDING)
     assert np.load(tmp_path / "out/centroids-4.npy").shape == (4, 32) and corpus.cluster_counts == [2, 4]
     counts = corpus.manifest.counts
     assert (counts["captions"], counts["blank_captions"], counts["rare_concepts"]) == (6, 1, 1)

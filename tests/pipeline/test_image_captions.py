@@ -19,6 +19,7 @@ from ovd_pipeline.inspection import inspect_dataset
 from ovd_pipeline.job import run_job
 from ovd_pipeline.verify import verify_output
 from tests.pipeline.helpers import InlineRunner, image_bytes, picture, spec_of, write, write_coco
+from tests.tiny_models import ROUNDING
 
 CAPTIONS = ["A dog chases two cats.", "a cat on a park bench", "very quickly", "", "A dog under a park bench"]
 CONCEPTS = {0: ["cat", "dog"], 1: ["cat", "park bench"], 4: ["dog", "park bench"]}
@@ -63,10 +64,10 @@ def shard(dataset, data, out, tiny_clip, runner=None):
     names, encoder = [record.name for record in read_classes(store)], TextEncoder.load(tiny_clip)
     assert {int(s.record.id): [names[row] for row in s.record.concepts] for s in samples} == CONCEPTS
     assert [record.image_count for record in read_classes(store)] == [2, 2, 2]
-    np.testing.assert_allclose(np.load(out / "prompts.npy"), embed_prompts(encoder, names), atol=1e-3)
+    np.testing.assert_allclose(np.load(out / "prompts.npy"), embed_prompts(encoder, names), atol=ROUNDING)
     for image, record, embeddings in samples:
         assert image == image_bytes(picture(int(record.id))) and (record.width, record.height) == (64, 48)
-        np.testing.assert_allclose(embeddings, encoder.encode(record.captions), atol=1e-3)
+        np.testing.assert_allclose(embeddings, encoder.encode(record.captions), atol=ROUNDING)
     assert "intact" in verify_output(store)
     return samples, sorted((row["image_id"], row["reason"]) for row in read_skipped(store).to_pylist())
 

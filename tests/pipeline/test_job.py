@@ -30,7 +30,7 @@ from tests.pipeline.helpers import (
     write,
     write_coco,
 )
-from tests.tiny_models import write_tiny_clip
+from tests.tiny_models import ROUNDING, write_tiny_clip
 
 
 @pytest.fixture(scope="module")
@@ -87,14 +87,14 @@ def test_embeddings_are_open_clips(finished, dataset, tiny, tiny_clip, tmp_path)
     sample = samples(*finished)[-1]
     captions = [caption for item in sample.record.objects for caption in item.captions]
     assert sample.embeddings.dtype == np.float16
-    np.testing.assert_allclose(sample.embeddings, embed(captions), atol=1e-3)
+    np.testing.assert_allclose(sample.embeddings, embed(captions), atol=ROUNDING)
     prompts = embed([template.format("traffic light") for template in BEST_TEMPLATES])
-    np.testing.assert_allclose(np.load(finished[0] / "prompts.npy")[1], prompts, atol=1e-3)
+    np.testing.assert_allclose(np.load(finished[0] / "prompts.npy")[1], prompts, atol=ROUNDING)
 
     manifest = run(dataset, tmp_path, [*tiny, "mean_prompt=true"], with_captions=False)
     mean = embed([template("apple") for template in open_clip.OPENAI_IMAGENET_TEMPLATES]).mean(axis=0)
     np.testing.assert_allclose(
-        np.load(tmp_path / "prompts-mean80.npy")[2], mean / np.linalg.norm(mean), atol=1e-3
+        np.load(tmp_path / "prompts-mean80.npy")[2], mean / np.linalg.norm(mean), atol=ROUNDING
     )
     assert not (tmp_path / "captions").exists() and "captioner" not in manifest.models
 

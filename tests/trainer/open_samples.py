@@ -1,4 +1,4 @@
-"""Tiny inputs and recipes for all three detectors, with every Open Corpus addition switched on."""
+"""Tiny inputs and recipes for every detector, with every Open Corpus addition switched on."""
 
 import sys
 from pathlib import Path
@@ -12,14 +12,15 @@ from ovd_manifests.manifest import Manifest, write_manifest
 from ovd_manifests.store import Store
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import join_ranks
+from ovd_trainer.models.backbones import CLIPS
 from ovd_trainer.recipe import load_recipe
 from ovd_trainer.training.additions import OtherInputs
 from ovd_trainer.training.loop import train
-from tests.trainer.samples import embed, random_records, tiny_recipe, write_shards
+from tests.trainer.samples import WIDTH, embed, random_records, tiny_recipe, write_shards
 
-KINDS = ("deformable_detr", "faster_rcnn", "centernet2")
-CLIP = "model.backbone.name=clip-rn50"
-ZERO_SHOT = (CLIP, "model.backbone.frozen_stages=4", "model.zero_shot={}")
+KINDS = ("deformable_detr", "faster_rcnn", "centernet2", "frozen_clip")
+CLIPS["clip-small"] = "RN50", (1, 1, 1, 1), 4, WIDTH
+CLIP = "model.backbone.name=clip-small"
 OFF = ("goat.weight=0", "occ.weight=0", "nce.weight=0", "alignment.batch=0")
 _SHARED = [
     "steps=2",
@@ -42,6 +43,10 @@ _TWO_STAGE = [
 def open_recipe(kind, *overrides):
     if kind == "deformable_detr":
         return tiny_recipe(*_SHARED, *overrides)
+    if kind == "frozen_clip":
+        own = ["text_encoder=null", "model={width: 32, head_width: 32}", "nce.weight=0.2"]
+        tower = "model.backbone={name: clip-small, frozen_stages: 4}"
+        return load_recipe("finetune", [*_SHARED, *_TWO_STAGE, *own, tower, *overrides])
     return load_recipe(f"demo_{kind}", [*_SHARED, *_TWO_STAGE, *overrides])
 
 

@@ -122,6 +122,7 @@ def write_shards(
     if mean:
         files[MEAN_PROMPTS] = store.write(MEAN_PROMPTS, array_bytes(embed_all(NAMES)))
     counts = {"image_captions": sum(len(each.captions) for each in records)}
+    counts["objects"] = sum(len(each.objects) for each in records)
     empty = {"settings": {}, "inputs": {}, "counts": counts, "seconds": {}}
     models = {"text_encoder": encoder}
     write_manifest(

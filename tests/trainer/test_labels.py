@@ -37,9 +37,17 @@ def test_label_sets(shards, settings, stored, captions, prompts):
     labeller = Labeller(shards, LabelSettings(**settings), 0)
     chosen = labeller.label_set("image", thing(stored))
     assert chosen == labeller.label_set("image", thing(stored))
-    assert [each for each in chosen if isinstance(each, int)] == list(range(captions))
+    assert len({each for each in chosen if each in range(stored)}) == captions
     found = [each for each in chosen if isinstance(each, Prompt)]
     assert (len(found), len(set(found))) == (prompts, min(prompts, 7))
+
+
+def test_fewer_captions_are_a_fair_sample_unless_they_are_ranked(shards):
+    labeller = Labeller(shards, LabelSettings(captions=4, prompts=0), 0)
+    sets = [labeller.label_set("image", thing(16, str(number))) for number in range(400)]
+    assert np.bincount(np.ravel(sets)) == pytest.approx(np.full(16, 100), abs=30)
+    labeller.best_first = True
+    assert labeller.label_set("image", thing(16)) == [0, 1, 2, 3]
 
 
 def test_a_single_label_is_a_caption_four_times_in_five(shards):

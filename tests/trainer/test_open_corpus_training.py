@@ -1,4 +1,4 @@
-"""Whole steps and runs of all three detectors, with GOAT, OCC, alignment and NCE."""
+"""Whole steps and runs of every detector, with GOAT, OCC, alignment and NCE."""
 
 import json
 import socket
@@ -29,7 +29,7 @@ from ovd_trainer.recipe import DetrSettings, load_recipe
 from ovd_trainer.training.loop import train
 from ovd_trainer.training.state import open_state
 from ovd_trainer.training.step import accumulate, exchange
-from tests.trainer.open_samples import CLIP, KINDS, OFF, ZERO_SHOT, masked_records, open_recipe, write_corpus
+from tests.trainer.open_samples import CLIP, KINDS, OFF, masked_records, open_recipe, write_corpus
 from tests.trainer.samples import CPU, ENCODER, NAMES, open_loader, random_records, write_shards
 from tests.trainer.test_training import ON_CPU, curve
 
@@ -68,6 +68,20 @@ def test_a_resumed_run_is_an_undisturbed_one(inputs, runs, tmp_path, kind):
         )
 
 
+def test_muon_orthogonalises_each_convolutions_step_and_resumes(inputs, tmp_path):
+    muon = "optimizer={kind: muon, weight_decay: 0}"
+    state, _ = first_step(open_recipe("frozen_clip", muon), *inputs, tmp_path)
+    weight = state.model.box_head[0][0].weight
+    before, (left, _, right) = weight.detach().clone(), torch.linalg.svd(weight.grad.flatten(1), False)
+    state.optimizer.step(1 / 6)
+    change, polar = (before - weight).flatten(1), left @ right
+    assert (change - polar).norm() < 0.35 * polar.norm() and weight.grad is None
+    for name, steps in (("whole", 3), ("resumed", 1), ("resumed", 3)):
+        recipe = open_recipe("frozen_clip", muon, f"steps={steps}")
+        train(recipe, inputs[0], Store(tmp_path / name), CPU, others=inputs[1])
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole")
+
+
 def test_two_ranks_give_the_run_of_one(inputs, runs, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
@@ -93,11 +107,11 @@ def test_two_ranks_give_the_run_of_one(inputs, runs, tmp_path):
     [
         *((kind, ()) for kind in KINDS),
         ("faster_rcnn", (CLIP,)),
-        ("centernet2", ZERO_SHOT),
+        ("frozen_clip", ("run.precision=bfloat16",)),
         ("centernet2", ("run.precision=bfloat16",)),
     ],
 )
-def test_gradients_reach_every_parameter_that_trains(inputs, small_clip, tmp_path, kind, overrides):
+def test_gradients_reach_every_parameter_that_trains(inputs, tmp_path, kind, overrides):
     large = "augment={short_sides: [160], max_side: 240}"  # enough for several cells on the coarsest level
     state, _ = first_step(open_recipe(kind, large, *overrides), *inputs, tmp_path)
     gradients = {name: each.grad for name, each in state.model.named_parameters() if each.requires_grad}
@@ -116,8 +130,8 @@ def test_images_without_boxes_or_masks_still_reach_every_parameter(inputs, tmp_p
     state, loader = open_state(recipe, shards, Store(tmp_path), None, CPU), open_loader(shards, recipe)
     data = exchange(lambda: next(each for each in loader if each[0].batch.counts == [0]), bool, CPU)
     losses = accumulate(state, state.model, data, CPU)
-    assert losses["l1"] == 0 < losses["class"]
-    assert all(each.grad.isfinite().all() for each in state.model.parameters())
+    assert losses["giou" if kind == "frozen_clip" else "l1"] == 0 < losses["class"]
+    assert all(each.grad.isfinite().all() for each in state.optimizer.parameters.values())
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -170,12 +184,15 @@ def test_missing_or_foreign_inputs_are_refused_before_the_first_step(inputs, run
         ((), boxes_only, others, "has no masks.*model.masks=false"),
         (("goat.clusters=5",), shards, others, "has no clustering into 5"),
         (("require_init=true",), shards, others, "give its run with --init"),
-        (("model.zero_shot={}",), shards, others, "model.zero_shot needs"),
+        ((), others.caption_shards, others, "has no boxes to train on"),
+        (("model.backbone.name=resnetv2_18",), shards, others, "not a classic ResNet"),
         (("alignment.batch=0",), shards, others, "needs `alignment.batch`"),
         (("backbone_weights=none.pth",), shards, others, "none.pth is not a file"),
     ]:
         with pytest.raises(UserError, match=message):
             train(open_recipe("centernet2", *overrides), source, Store(tmp_path / "out"), CPU, others=given)
+    with pytest.raises(UserError, match="frozen_clip needs the text encoder's own image tower, frozen"):
+        first_step(open_recipe("frozen_clip", "model.backbone.frozen_stages=3"), *inputs, tmp_path / "out")
     assert not (tmp_path / "out").exists()
     changed = others._replace(corpus=write_corpus(tmp_path / "changed", shards.text_encoder, "abc"))
     with pytest.raises(UserError, match="--corpus: it does not hold"):

@@ -21,16 +21,17 @@ from ovd_trainer.models.open_corpus import Goat
 from ovd_trainer.models.two_stage import boxes as box_ops
 from ovd_trainer.models.two_stage.alignment import alignment_losses
 from ovd_trainer.models.two_stage.anchors import AnchorProposer
-from ovd_trainer.models.two_stage.centernet2 import pool_pyramid
+from ovd_trainer.models.two_stage.boxes import pool_pyramid
 from ovd_trainer.models.two_stage.heatmap import (
     HeatmapProposer,
     count_targets,
     describe_cells,
     heatmap_targets,
 )
+from ovd_trainer.models.two_stage.overlap import OverlapProposer
 from ovd_trainer.models.two_stage.regions import box_loss, class_loss, match_regions
 from ovd_trainer.models.two_stage.zero_shot import ZeroShot
-from ovd_trainer.recipe import CenterNet2Settings, FasterRcnnSettings, GoatSettings, ZeroShotSettings
+from ovd_trainer.recipe import CenterNet2Settings, FasterRcnnSettings, FrozenClipSettings, GoatSettings
 from ovd_trainer.seeds import seeded
 from tests.trainer.open_samples import open_recipe
 from tests.trainer.samples import WIDTH
@@ -238,14 +239,45 @@ def test_alignment_and_nce_whatever_the_micro_batch(inputs, seed, micro_batch, s
     assert found == pytest.approx(expected, rel=2e-3)
 
 
+@FEW
+@given(SEEDS, st.integers(0, 3))
+def test_overlap_losses(seed, count):
+    torch.manual_seed(seed)
+    proposer, truth = OverlapProposer(32, None), random_boxes(count, side=128)
+    dense = proposer([torch.randn(1, 32, side, side) for side in (16, 8, 4, 2)])
+    boxes, scores = (
+        each.detach() for each in proposer.decode(dense.logits[0], dense.offsets[0], dense.places)
+    )
+    overlaps, taken = ops.box_iou(boxes, truth).tolist(), {}
+    for number, (left, top, right, bottom) in enumerate(truth.tolist()):
+        width, height, fits = right - left, bottom - top, {}
+        best_stride = min(max(math.sqrt(width * height) / 5, 8), 64)
+        for cell, (x, y, stride) in enumerate(dense.places.tolist()):
+            across = abs(x - left - width / 2) / max(width / 2, 0.6 * stride)
+            off = max(across, abs(y - top - height / 2) / max(height / 2, 0.6 * stride))
+            if off < 1 and stride / 2 <= best_stride <= 2 * stride:
+                fits[cell] = (overlaps[cell][number] + 0.01) ** 3 * scores[cell] ** 0.25 * (1.2 - off)
+        assert fits
+        for cell in sorted(fits, key=fits.get)[-9:]:
+            taken[cell] = max(taken.get(cell, (0, 0)), (overlaps[cell][number], number))
+    focal = 0
+    for cell, p in enumerate(scores.tolist()):
+        wanted = taken.get(cell, (0,))[0]
+        focal -= (p - wanted) ** 2 * (wanted * math.log(p) + (1 - wanted) * math.log(1 - p))
+    giou = sum(1 - ops.generalized_box_iou(boxes[[c]], truth[[n]]).item() for c, (_, n) in taken.items())
+    found = proposer.losses(dense, one_image(truth, 128), SimpleNamespace(step_images=1))
+    expected = np.array([focal, 2 * giou]) / ((len(taken) + 40) / 2)
+    assert [each.item() for each in found.values()] == pytest.approx(expected, rel=1e-3)
+
+
 def test_clips_opinion_has_rivals_even_for_one_query():
     (cat, dog, wall), zero_shot = (
         torch.eye(3),
-        ZeroShot(ZeroShotSettings(trained_share=0.5, novel_share=1), 3),
+        ZeroShot(FrozenClipSettings(trained_share=0.5, novel_share=1), 3),
     )
     zero_shot.remember(cat[None].numpy(), torch.stack([cat, wall]).numpy())
     region, head = F.normalize(torch.tensor([[1, 1.01, 0.99]])), torch.tensor([[0.3, 0.6]])
-    opinion = (100 * region[0]).softmax(dim=0)
+    opinion = (50 * region[0]).softmax(dim=0)
     expected = torch.stack([(0.3 * opinion[0]).sqrt(), opinion[1]])
     torch.testing.assert_close(zero_shot(head, region, 0.9 * torch.stack([cat, dog]))[0], expected)
     torch.testing.assert_close(zero_shot(head[:, 1:], region, dog[None])[0], expected[1:])

@@ -8,13 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 from typer import Argument, Option
 
 from ovd_manifests.cli import Overrides, new_app, run
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import read_manifest
+from ovd_manifests.manifest import json_bytes, read_manifest
 from ovd_manifests.store import Store
 from ovd_trainer.recipe import DEFAULT_THRESHOLD, load_recipe
 
@@ -166,7 +165,7 @@ def detect(
         where = {"image": _text(path), "picture": _text(store.show(name))}
         size = {"width": image.width, "height": image.height}
         results.append(where | size | {"detections": [each._asdict() for each in found]})
-    text = msgspec.json.format(msgspec.json.encode(results)) + b"\n"
+    text = json_bytes(results)
     store.write(DETECTIONS, text)
     typer.echo(text, nl=False)
 
@@ -199,4 +198,9 @@ def spread_queries(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     sys.argv[1:] = spread_queries(sys.argv[1:])
-    run(app)
+    try:
+        run(app)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which may not be imported
+            raise
+        sys.exit("error: the GPU ran out of memory: rerun with a lower --set run.micro_batch")

@@ -41,6 +41,16 @@ class Ranks(NamedTuple):
                 raise outcome
         return outcomes
 
+    def collect(self, work: Callable[[], list[T]]) -> list[T]:
+        """Every rank's items on the first rank, and none on the others, which so need no room for them."""
+        own: list[T] = []
+        self.gather(lambda: own.extend(work()))
+        if self.size == 1:
+            return own
+        parts: list[Any] = [[] for _ in range(self.size)]
+        dist.gather_object(own, parts if self.is_first else None)
+        return [item for part in parts for item in part]
+
     def on_first(self, work: Callable[[], T]) -> T:
         """Do something once, while the other ranks wait for its result."""
         results: list[Any] = self.gather(work if self.is_first else lambda: None)

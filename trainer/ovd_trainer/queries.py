@@ -28,7 +28,7 @@ def load_encoder(reference: ModelRef) -> "TextEncoder":
     if not Path(reference.name).is_dir() or not same_encoder(reference, clip_reference(reference.name)):
         raise UserError(
             f"the checkpoint's text encoder, {reference.name}, is gone or has changed: "
-            "say where it is now with --text-encoder"
+            "put it back, or tell `evaluate` and `detect` where it is with --text-encoder"
         )
     return TextEncoder.load(reference.name, precision="float32")
 

@@ -13,6 +13,7 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 Side = Annotated[int, Meta(ge=32)]
 Weight = Annotated[float, Meta(ge=0)]
+Scale = Annotated[float, Meta(gt=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Rate = Annotated[float, Meta(ge=0, lt=1)]
 Overlap = Annotated[float, Meta(gt=0, le=1)]  # intersection over union
@@ -67,11 +68,18 @@ class FasterRcnnSettings(TwoStageSettings, frozen=True, tag_field="kind", tag="f
     pool_size: Annotated[int, Meta(ge=2, multiple_of=2)] = 14
 
 
-class ZeroShotSettings(Settings, frozen=True):
-    """Frozen CLIP's share of a score, in a geometric mean with the trained classifier's."""
-
-    trained_share: Share = 0.4  # for queries that name a class that had boxes
-    novel_share: Share = 0.8
+class FrozenClipSettings(TwoStageSettings, frozen=True, tag_field="kind", tag="frozen_clip"):
+    train_proposals: tuple[Positive, Positive] = (150, 100)
+    test_proposals: tuple[Positive, Positive] = (300, 100)
+    regions: Positive = 48
+    foreground_share: Overlap = 0.6
+    logit_bias: float = -14.0  # CLIP's cosines lie around 0.2
+    score_threshold: Rate = 0.02
+    width: Width = 128
+    head_width: Positive = 256
+    # CLIP's share of a score, in a geometric mean with the trained classifier's.
+    trained_share: Share = 0.3  # for queries that name a class that had boxes
+    novel_share: Share = 0.7
 
 
 class CenterNet2Settings(TwoStageSettings, frozen=True, tag_field="kind", tag="centernet2"):
@@ -84,7 +92,6 @@ class CenterNet2Settings(TwoStageSettings, frozen=True, tag_field="kind", tag="c
     head_width: Positive = 1024
     stage_ious: Annotated[tuple[Overlap, ...], Meta(min_length=1)] = (0.6, 0.7, 0.8)
     masks: bool = True
-    zero_shot: ZeroShotSettings | None = None  # needs a frozen CLIP backbone
 
 
 class AugmentSettings(Settings, frozen=True):
@@ -92,7 +99,7 @@ class AugmentSettings(Settings, frozen=True):
     short_sides: Annotated[tuple[Side, ...], Meta(min_length=1)] = tuple(range(480, 801, 32))
     max_side: Side = 1333
     crop: Share = 0.5  # how often an image is cropped before it is resized
-    jitter: tuple[Weight, Weight] | None = None  # instead: large-scale jitter within a square of max_side
+    jitter: tuple[Scale, Scale] | None = None  # instead: large-scale jitter within a square of max_side
 
 
 class DataSettings(Settings, frozen=True):
@@ -164,13 +171,13 @@ class NceSettings(Settings, frozen=True):
 
 
 class OptimizerSettings(Settings, frozen=True):
-    kind: Literal["adamw", "sgd"] = "adamw"
+    kind: Literal["adamw", "sgd", "muon"] = "adamw"
     lr: Weight = 2e-4
     slow_lr_factor: Weight = 0.1  # for the backbone, and whatever else the detector names as slow
     weight_decay: Weight = 1e-4
     momentum: Rate = 0.9
-    clip_norm: Annotated[float, Meta(gt=0)] | None = 0.1
-    clip_value: Annotated[float, Meta(gt=0)] | None = None
+    clip_norm: Scale | None = 0.1
+    clip_value: Scale | None = None
     warmup_steps: Count = 0
     schedule: Literal["step", "cosine"] = "step"
     decay_steps: tuple[Count, ...] = (65_000,)  # `step` divides the rate by ten after each
@@ -201,7 +208,9 @@ class Recipe(Settings, frozen=True):
     seed: Count = 0
     steps: Positive = 80_000
     batch: Positive = 128  # images in an optimiser step, on any number of devices
-    model: DetrSettings | FasterRcnnSettings | CenterNet2Settings = field(default_factory=DetrSettings)
+    model: DetrSettings | FasterRcnnSettings | CenterNet2Settings | FrozenClipSettings = field(
+        default_factory=DetrSettings
+    )
     backbone_weights: str | None = None  # a local file, instead of the published weights
     require_init: bool = False  # refuse to start without --init
     augment: AugmentSettings = field(default_factory=AugmentSettings)
@@ -218,7 +227,7 @@ class Recipe(Settings, frozen=True):
 
     def __post_init__(self) -> None:
         if self.alignment.batch and isinstance(self.model, DetrSettings):
-            raise ValueError("`alignment.batch` needs a model of kind faster_rcnn or centernet2")
+            raise ValueError("`alignment.batch` needs a two-stage model, which deformable_detr is not")
         if self.nce.weight and not self.alignment.batch:
             raise ValueError("`nce.weight` acts on caption images, so it needs `alignment.batch`")
 

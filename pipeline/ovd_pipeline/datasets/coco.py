@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -126,9 +126,20 @@ def _without_phantom_parent(file: _File) -> list[Category]:
     ]
 
 
+class _RunLengths(msgspec.Struct):
+    size: Annotated[list[int], msgspec.Meta(min_length=2, max_length=2)]
+    counts: str | list[Annotated[int, msgspec.Meta(ge=0)]]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.counts, list) and sum(self.counts) > self.size[0] * self.size[1]:
+            raise ValueError("its runs are longer than its size allows")
+
+
 def _mask(annotation: _Annotation, path: str) -> Any:
     try:
         mask = _MASK.decode(annotation.segmentation)
+        if mask and isinstance(mask, dict):
+            mask = msgspec.to_builtins(msgspec.convert(mask, _RunLengths, strict=False))
     except msgspec.ValidationError as error:
         raise UserError(
             f"{path}: the segmentation of annotation {annotation.id} is invalid: {error}"

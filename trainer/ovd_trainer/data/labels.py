@@ -6,7 +6,9 @@ from itertools import accumulate, cycle, islice, product
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import yaml
 
+from ovd_corpus.vectors import unit
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ObjectRecord
 from ovd_manifests.shards import Sample
@@ -50,11 +52,6 @@ class LabelSource(Protocol):
     def draw(self, sample: Sample, objects: Sequence[int], rng: random.Random) -> Labels: ...
 
 
-def unit(vectors: np.ndarray) -> np.ndarray:
-    vectors = vectors.astype(np.float32)
-    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
-
-
 def unit_means(prompts: np.ndarray) -> np.ndarray:
     """[classes, templates, width] to a float32 unit vector for each class."""
     return unit(prompts.mean(axis=1, dtype=np.float32))
@@ -64,6 +61,7 @@ class Labeller:
     def __init__(self, shards: ShardSet, settings: LabelSettings, seed: int) -> None:
         _check_captions(shards, settings)
         self.settings, self.seed = settings, seed
+        self.best_first = shards.manifest.settings.get("select") == "clip"  # otherwise the shortest are first
         self.names = [each.name for each in shards.classes]
         self.prompts = shards.prompts(settings.mean_prompt)
         if settings.ensemble_prompts:
@@ -77,7 +75,8 @@ class Labeller:
         if settings.mean_prompt:
             return list(prompts)
         rng.shuffle(prompts)
-        choices: list[Choice] = list(range(min(settings.captions, len(item.captions))))
+        rows = range(min(settings.captions, len(item.captions)) if self.best_first else len(item.captions))
+        choices: list[Choice] = [*sorted(rng.sample(rows, min(settings.captions, len(rows))))]
         if settings.prompts or not choices:
             choices += islice(cycle(prompts), settings.captions + settings.prompts - len(choices))
         return rng.sample(choices, min(settings.keep, len(choices))) if settings.keep else choices
@@ -114,7 +113,10 @@ def _check_captions(shards: ShardSet, settings: LabelSettings) -> None:
             "`ovd-pipeline captions`, or train on prompts alone with --set labels.captions=0"
         )
     for key, wanted in settings.made_with.items():
-        if (found := shards.manifest.settings.get(key)) != wanted:
+        found = shards.manifest.settings.get(key)
+        if found != (
+            yaml.safe_load(wanted) if isinstance(found, int | float) and isinstance(wanted, str) else wanted
+        ):
             raise UserError(
                 f"the recipe needs shards made with --set {key}={wanted}; {shards.url} has {found}"
             )

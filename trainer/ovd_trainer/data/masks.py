@@ -6,6 +6,7 @@ import numpy as np
 from hotcoco import mask as coco_masks
 from PIL import Image
 
+from ovd_manifests.errors import UserError
 from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.views import View
@@ -48,8 +49,11 @@ def mask_in_box(item: ObjectRecord, record: ImageRecord, view: View) -> np.ndarr
         return None
     (x, y, width, height), (left, top, right, bottom) = item.bbox, view.region
     box = max(x, left), max(y, top), min(x + width, right), min(y + height, bottom)
-    # The decoded array is stored by columns, so its transpose is the one that needs no copy.
-    turned = Image.fromarray(255 * coco_masks.decode(object_rle(item, record)).T)
+    try:
+        pixels = coco_masks.decode(object_rle(item, record))
+    except ValueError as error:
+        raise UserError(f"the mask of object {item.id} in image {record.id} is damaged: {error}") from None
+    turned = Image.fromarray(255 * pixels.T)  # stored by columns, so its transpose needs no copy
     resized = turned.resize(
         (MASK_SIDE, MASK_SIDE), Image.Resampling.BILINEAR, (box[1], box[0], box[3], box[2])
     )

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from ovd_corpus.clip_files import same_encoder
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import ModelRef
+from ovd_manifests.manifest import ModelRef, json_bytes
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.shards import Sample
 from ovd_manifests.store import Store
@@ -57,9 +56,8 @@ class Evaluator:
 
     def run(self, model: DetectionModel, history: History, out: Store) -> dict[str, float]:
         """Write metrics.json and results.json, and return the headline figures."""
-        parts = self.ranks.gather(lambda: list(self._detect(model, history)))
-        outcomes = [outcome for part in parts for outcome, _ in part]
-        seen_images = sum(seen for part in parts for _, seen in part)
+        found = self.ranks.collect(lambda: list(self._detect(model, history)))
+        outcomes, seen_images = [outcome for outcome, _ in found], sum(seen for _, seen in found)
         overlap = {"images": seen_images, "novel_classes": history.seen_novel_classes(self.shards.classes)}
         return self.ranks.on_first(lambda: self._report(outcomes, overlap, out))
 
@@ -92,7 +90,7 @@ class Evaluator:
         with out.create(RESULTS) as file:
             for part in results_json(outcomes, classes):
                 file.write(part)
-        out.write(METRICS, msgspec.json.format(msgspec.json.encode(metrics)) + b"\n")
+        out.write(METRICS, json_bytes(metrics))
         lines = [_headline(metrics["bbox"])]
         if "segm" in metrics:
             lines.append(
@@ -144,6 +142,6 @@ def _collate(members: list[tuple[Sample, View]], recipe: Recipe) -> _Batch:
     fingerprints = [image_fingerprints(sample.image, sample.record) for sample, _ in members]
     records = [sample.record for sample, _ in members]
     for item in (item for record in records for item in record.objects):
-        # Every rank gets every record, so they carry only what is scored.
+        # The first rank gets every record, so they carry only what is scored.
         item.captions, item.segmentation = [], item.segmentation if recipe.has_masks else None
     return _Batch(images, records, fingerprints)

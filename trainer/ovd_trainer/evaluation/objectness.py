@@ -4,13 +4,13 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torchvision.ops import box_convert, box_iou
 
 from ovd_manifests.classes import ClassRecord
+from ovd_manifests.manifest import json_bytes
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.store import Store
 from ovd_trainer.evaluation.evaluator import Evaluator
@@ -77,7 +77,7 @@ def report_objectness(evaluator: Evaluator, model: DetectionModel, out: Store) -
     figures = summarise(evaluator.ranks.gather(lambda: _tally(evaluator, model)))
     evaluator.ranks.say("\n".join(_legend(name, figures[name]) for name in COLOURS))
     if evaluator.ranks.is_first:
-        out.write(FIGURES, msgspec.json.format(msgspec.json.encode(figures)) + b"\n")
+        out.write(FIGURES, json_bytes(figures))
         out.write(PLOT, _plot(figures))
 
 

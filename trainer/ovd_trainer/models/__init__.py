@@ -6,12 +6,20 @@ from ovd_trainer.models.base import DetectionModel
 from ovd_trainer.models.detr.model import DeformableDetr
 from ovd_trainer.models.two_stage.centernet2 import CenterNet2
 from ovd_trainer.models.two_stage.faster_rcnn import FasterRcnn
-from ovd_trainer.recipe import CenterNet2Settings, DetrSettings, FasterRcnnSettings, Recipe
+from ovd_trainer.models.two_stage.frozen_clip import FrozenClip
+from ovd_trainer.recipe import (
+    CenterNet2Settings,
+    DetrSettings,
+    FasterRcnnSettings,
+    FrozenClipSettings,
+    Recipe,
+)
 
 _MODELS: dict[type, Callable[..., DetectionModel]] = {
     DetrSettings: DeformableDetr,
     FasterRcnnSettings: FasterRcnn,
     CenterNet2Settings: CenterNet2,
+    FrozenClipSettings: FrozenClip,
 }
 
 

@@ -135,7 +135,12 @@ class TimmBackbone(ResNetBackbone):
             )
         except (RuntimeError, TypeError) as error:
             raise UserError(f"cannot use model.backbone.name '{settings.name}': {error}") from None
-        super().__init__(body.to(memory_format=torch.channels_last), f"timm/{settings.name}")
+        if not all(hasattr(body, stage) for stage in STAGES):
+            raise UserError(
+                f"cannot use model.backbone.name '{settings.name}': its stages are not a classic ResNet's"
+            )
+        mean, std = (body.pretrained_cfg[key] for key in ("mean", "std"))
+        super().__init__(body.to(memory_format=torch.channels_last), f"timm/{settings.name}", mean, std)
         self.channels = body.feature_info.channels()
         self._freeze(settings.frozen_stages)
 

@@ -7,10 +7,11 @@ import torch
 
 from ovd_corpus.clip_files import same_encoder
 from ovd_corpus.neighbours import open_classifier
+from ovd_corpus.vectors import unit
 from ovd_manifests.corpus import Corpus
 from ovd_manifests.errors import UserError
 from ovd_trainer.data.captions import Captions
-from ovd_trainer.data.labels import Labeller, unit, unit_means
+from ovd_trainer.data.labels import Labeller, unit_means
 from ovd_trainer.data.masks import SEARCHED_IMAGES, holds_masks
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.data.shard_set import ShardSet
@@ -74,8 +75,6 @@ class Additions:
     def _trained(self) -> np.ndarray:
         """The classes that have boxes, most frequent first."""
         counts = np.array([each.object_count for each in self.shards.classes])
-        if not counts.any():
-            raise UserError(f"{self.shards.url} has no boxes")
         return unit_means(self.shards.prompts())[
             np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         ]

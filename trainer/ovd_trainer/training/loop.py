@@ -53,7 +53,8 @@ def train(
 
         with _stop_signals() as stop:
             for _ in _steps(state, out, ranks, progress, stop):
-                if state.step % recipe.run.evaluate_every == 0 and state.step < recipe.steps:
+                is_due = state.step % recipe.run.evaluate_every == 0 and state.step < recipe.steps
+                if is_due and not any(ranks.gather(stop.is_set)):
                     with _stop_signals(default=True):  # everything is saved, and evaluation may take long
                         evaluate()
         if state.step < recipe.steps:

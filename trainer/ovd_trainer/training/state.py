@@ -72,12 +72,21 @@ def open_state(
 ) -> State:
     """The state in `out` if there is one; otherwise a new one, from `init` or a pretrained backbone."""
     _check_encoder(recipe, shards)
+    if not shards.manifest.counts.get("objects"):
+        raise UserError(f"{shards.url} has no boxes to train on. Image-caption shards go to --caption-shards")
     labeller = Labeller(shards, recipe.labels, recipe.seed)
     negatives = Negatives(recipe.negatives, labeller, shards.classes, recipe.seed)
-    saved = Checkpoint(out.url) if saved_names(out) else None
+    names, *elsewhere = ranks.gather(lambda: saved_names(out))
+    if any(each != names for each in elsewhere):
+        raise UserError(
+            f"the nodes see different checkpoints in {out.url}: --out must be a folder that all share"
+        )
+    saved = Checkpoint(out.url) if names else None
     origin = Store(init).location if init else None
     if recipe.require_init and not (saved or init):
         raise UserError("the recipe goes on from a trained detector: give its run with --init")
+    if init and recipe.backbone_weights:
+        raise UserError("--init brings its own backbone: leave out backbone_weights")
     additions = Additions(recipe, shards, labeller, others or OtherInputs(), ranks)
     if saved:
         _check_resumable(saved, recipe, shards, origin, additions.fingerprints)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx.experimental import _config as shape_config
 from torch.nn.parallel import DistributedDataParallel
 
+from ovd_corpus.hardware import can_compile
 from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.labels import Labels
 from ovd_trainer.data.loader import Loaded, Position
@@ -53,7 +54,7 @@ class StepData(NamedTuple):
 
 def prepare(model: DetectionModel, settings: RunSettings, ranks: Ranks) -> nn.Module:
     """The module to train: compiled if wanted, and wrapped for several ranks."""
-    if settings.compile or (settings.compile is None and ranks.device.type == "cuda"):
+    if settings.compile or (settings.compile is None and can_compile(ranks.device)):
         torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
         torch._dynamo.config.optimize_ddp = False  # layers are compiled one by one, so DDP overlaps anyway
         shape_config.use_duck_shape = False  # sizes that happen to be equal at first will not stay so

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ovd_corpus.hardware import has_compiler
 from ovd_trainer.models.base import full_precision
 
-HAS_TRITON = find_spec("triton") is not None
+HAS_TRITON = find_spec("triton") is not None and has_compiler()
 if HAS_TRITON:
     from ovd_trainer.models.detr.sampling_triton import sample_fused
 

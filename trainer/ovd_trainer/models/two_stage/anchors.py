@@ -9,7 +9,7 @@ from torchvision.ops import box_iou
 
 from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.negatives import Vocabulary
-from ovd_trainer.models.base import Proposals
+from ovd_trainer.models.base import Proposals, full_precision
 from ovd_trainer.models.open_corpus import Goat
 from ovd_trainer.models.two_stage.boxes import cell_centres, decode, encode, sample
 from ovd_trainer.models.two_stage.proposer import Dense, Proposer, by_cell, small_weights
@@ -38,7 +38,8 @@ class AnchorProposer(Proposer):
     def forward(self, maps: Sequence[Tensor], queries: Tensor | None = None) -> Dense:
         (features,) = maps
         hidden = by_cell(self.hidden(features).relu_())
-        outputs = self.outputs(hidden).float().unflatten(-1, (-1, 5))
+        with full_precision(hidden):
+            outputs = self.outputs(hidden.float()).unflatten(-1, (-1, 5))
         logits = outputs[..., 0] if self.goat is None else outputs[..., 0] + self.goat(hidden, queries)
         centres = cell_centres(features.shape[2], features.shape[3], STRIDE, features.device)
         anchors = (centres.repeat(1, 2)[:, None] + self.shapes).flatten(0, 1)

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torchvision.ops import roi_align
+from torchvision.ops import box_area, roi_align
 
 from ovd_trainer.models.base import full_precision
 
 MAX_GROWTH = math.log(1000 / 16)
+POOLED_LEVELS = (3, 4, 5)  # a level's stride is 2 to its power
 DeltaWeights = tuple[float, float]  # for the centre, and for the size
 
 
@@ -27,6 +28,11 @@ def decode(deltas: Tensor, references: Tensor, weights: DeltaWeights = (1, 1)) -
     centres = origins + deltas[..., :2] / weights[0] * units
     halves = (deltas[..., 2:] / weights[1]).clamp(max=MAX_GROWTH).exp() * units / 2
     return torch.cat([centres - halves, centres + halves], dim=-1)
+
+
+def around(points: Tensor | float, distances: Tensor) -> Tensor:
+    """The boxes whose sides lie at these distances [n, (left, top, right, bottom)]."""
+    return torch.cat([points - distances[:, :2], points + distances[:, 2:]], dim=1)
 
 
 def clip(boxes: Tensor, size: Tensor) -> Tensor:
@@ -64,3 +70,15 @@ def pool(features: Tensor, table: Tensor, stride: int, side: int) -> Tensor:
     """Aligned RoIAlign, always in float32."""
     with full_precision(features):
         return roi_align(features.float(), table, side, 1 / stride, aligned=True)
+
+
+def pool_pyramid(maps: Sequence[Tensor], table: Tensor, side: int, fourth_level_side: float = 224) -> Tensor:
+    """Each region from the level that suits its size."""
+    levels = 4 + (box_area(table[:, 1:]).sqrt() / fourth_level_side).log2().floor()
+    levels = levels.clamp(POOLED_LEVELS[0], POOLED_LEVELS[-1])
+    rows = [(levels == level).nonzero()[:, 0] for level in POOLED_LEVELS]
+    pooled = [
+        pool(each, table[own], 2**level, side)
+        for each, own, level in zip(maps, rows, POOLED_LEVELS, strict=False)
+    ]
+    return torch.cat(pooled).index_select(0, torch.cat(rows).argsort())

@@ -3,25 +3,22 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import FeaturePyramidNetwork, box_area
+from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
-from ovd_manifests.errors import UserError
 from ovd_trainer.data.batches import Batch, Images
-from ovd_trainer.models.backbones import STAGES, ClipBackbone, build_backbone
-from ovd_trainer.models.base import Detections
+from ovd_trainer.models.backbones import build_backbone
+from ovd_trainer.models.base import Detections, Proposals
 from ovd_trainer.models.open_corpus import build_goat
-from ovd_trainer.models.two_stage.boxes import pool, with_image_numbers
+from ovd_trainer.models.two_stage.boxes import pool_pyramid, with_image_numbers
 from ovd_trainer.models.two_stage.heatmap import HeatmapProposer, count_targets
 from ovd_trainer.models.two_stage.masks import POOL_SIDE, mask_head, reframe
 from ovd_trainer.models.two_stage.model import Maps, TwoStageDetector
 from ovd_trainer.models.two_stage.regions import Matched, Predictor
-from ovd_trainer.models.two_stage.resnet import attention_pool, fold_norms
-from ovd_trainer.models.two_stage.zero_shot import ZeroShot
+from ovd_trainer.models.two_stage.resnet import fold_norms
 from ovd_trainer.recipe import CenterNet2Settings, GoatSettings
 
 BOX_SIDE = 7
-POOLED_LEVELS = (3, 4, 5)  # a level's stride is 2 to its power
 
 
 class CenterNet2(TwoStageDetector):
@@ -36,19 +33,11 @@ class CenterNet2(TwoStageDetector):
         self.proposer = HeatmapProposer(settings, build_goat(goat, width, text_width))
         self.stages = nn.ModuleList(_box_head(settings, text_width) for _ in self.stage_ious)
         self.mask_head = mask_head(width, settings.convolutions) if settings.masks else None
-        self.zero_shot = ZeroShot(settings.zero_shot, text_width) if settings.zero_shot else None
-        if settings.zero_shot:
-            is_clip = isinstance(self.backbone, ClipBackbone) and self.backbone.text_width == text_width
-            if not is_clip or settings.backbone.frozen_stages < len(STAGES):
-                raise UserError(
-                    "model.zero_shot needs the text encoder's own image tower, frozen: RN50 shards, "
-                    "and model.backbone={name: clip-rn50, frozen_stages: 4}"
-                )
 
     def features(self, images: Images) -> Maps:
-        """The pyramid's five levels, then the backbone's last map."""
-        maps = self.backbone(images)
-        return [*self.pyramid({str(level): each for level, each in enumerate(maps)}).values(), maps[-1]]
+        return list(
+            self.pyramid({str(level): each for level, each in enumerate(self.backbone(images))}).values()
+        )
 
     def count(self, batch: Batch) -> Tensor:
         return count_targets(batch)
@@ -57,17 +46,13 @@ class CenterNet2(TwoStageDetector):
         pooled = pool_pyramid(maps, regions, BOX_SIDE)
         if pooled.requires_grad:
             pooled.register_hook(lambda gradient: gradient / len(self.stages))
-        embeddings, deltas = self.stages[stage](pooled)
-        if self.zero_shot is not None:  # the head learns a correction to CLIP's embedding, on its own scale
-            embeddings = embeddings + embeddings.shape[1] ** 0.5 * self._clip_embeddings(maps, regions)
-        return embeddings, deltas
+        return self.stages[stage](pooled)
 
-    def rescore(
-        self, probabilities: Tensor, objectness: Tensor, maps: Maps, regions: Tensor, texts: Tensor
-    ) -> Tensor:
-        if self.zero_shot is not None:
-            probabilities = self.zero_shot(probabilities, self._clip_embeddings(maps, regions), texts)
-        return (probabilities * objectness[:, None]).sqrt()
+    def classify(
+        self, maps: Maps, proposals: list[Proposals], sizes: Tensor, texts: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        regions, probabilities = super().classify(maps, proposals, sizes, texts)
+        return regions, (probabilities * torch.cat([each.scores for each in proposals])[:, None]).sqrt()
 
     def mask_losses(self, maps: Maps, matched: Matched, batch: Batch, step_images: int) -> dict[str, Tensor]:
         """The mean over each image's foreground regions, then over the step's images."""
@@ -100,25 +85,6 @@ class CenterNet2(TwoStageDetector):
         assert self.mask_head is not None
         pooled = pool_pyramid(maps, regions, POOL_SIDE).contiguous(memory_format=torch.channels_last)
         return self.mask_head(pooled)[:, 0].float()
-
-    def _clip_embeddings(self, maps: Maps, regions: Tensor) -> Tensor:
-        pooled = pool(maps[-1], regions, 2 ** POOLED_LEVELS[-1], BOX_SIDE)
-        return F.normalize(attention_pool(self.backbone.body.attnpool, pooled).float(), dim=-1)
-
-
-def pool_pyramid(maps: Maps, regions: Tensor, side: int) -> Tensor:
-    """Each region from the level that suits its size: the fourth for 224 pixels."""
-    levels = (
-        (4 + (box_area(regions[:, 1:]).sqrt() / 224).log2())
-        .floor()
-        .clamp(POOLED_LEVELS[0], POOLED_LEVELS[-1])
-    )
-    rows = [(levels == level).nonzero()[:, 0] for level in POOLED_LEVELS]
-    pooled = [
-        pool(each, regions[own], 2**level, side)
-        for each, own, level in zip(maps, rows, POOLED_LEVELS, strict=False)
-    ]
-    return torch.cat(pooled).index_select(0, torch.cat(rows).argsort())
 
 
 def _box_head(settings: CenterNet2Settings, text_width: int) -> nn.Sequential:

@@ -10,9 +10,9 @@ from torchvision.ops import generalized_box_iou_loss
 
 from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.negatives import Vocabulary
-from ovd_trainer.models.base import Proposals
+from ovd_trainer.models.base import Proposals, full_precision
 from ovd_trainer.models.open_corpus import Goat
-from ovd_trainer.models.two_stage.boxes import cell_centres, centres_and_sizes
+from ovd_trainer.models.two_stage.boxes import around, cell_centres, centres_and_sizes
 from ovd_trainer.models.two_stage.proposer import Dense, Proposer, by_cell, small_weights
 from ovd_trainer.recipe import CenterNet2Settings
 
@@ -96,7 +96,8 @@ class HeatmapProposer(Proposer):
 
     def forward(self, maps: Sequence[Tensor], queries: Tensor | None = None) -> Dense:
         hidden = [self.tower(level) for level in maps[: len(LEVELS)]]
-        outputs = [by_cell(self.outputs(level)).float() for level in hidden]
+        with full_precision(maps[0]):
+            outputs = [by_cell(self.outputs(level.float())) for level in hidden]
         logits = torch.cat([level[..., :1] for level in outputs], dim=1)
         if self.goat is not None:
             logits = logits + self.goat(torch.cat([by_cell(level) for level in hidden], dim=1), queries)
@@ -117,7 +118,7 @@ class HeatmapProposer(Proposer):
         missed = -ALPHA * (1 - p).square() * p.log() * targets.centres
         counted = (p < SURE) & dense.inside(batch.images.sizes)
         mistaken = -(1 - ALPHA) * (1 - targets.heat) ** 4 * p.square() * (1 - p).log() * counted
-        guessed, true = (_around(0.0, each[targets.regressed]) for each in (dense.offsets, targets.distances))
+        guessed, true = (around(0.0, each[targets.regressed]) for each in (dense.offsets, targets.distances))
         return {
             "proposal_class": (missed + mistaken).sum() / 2 / positives,
             "proposal_giou": generalized_box_iou_loss(guessed, true, "sum") / regressed,
@@ -125,8 +126,4 @@ class HeatmapProposer(Proposer):
 
     def decode(self, logits: Tensor, offsets: Tensor, places: Tensor) -> Proposals:
         p = logits.sigmoid()
-        return Proposals(_around(places[:, :2], offsets * places[:, 2:3]), p.sqrt() * (p > FLOOR))
-
-
-def _around(points: Tensor | float, distances: Tensor) -> Tensor:
-    return torch.cat([points - distances[:, :2], points + distances[:, 2:]], dim=1)
+        return Proposals(around(places[:, :2], offsets * places[:, 2:3]), p.sqrt() * (p > FLOOR))

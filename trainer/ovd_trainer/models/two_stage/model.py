@@ -1,4 +1,4 @@
-"""What the two detectors share: proposals, then one or more stages that name and refine regions."""
+"""What the two-stage detectors share: proposals, then one or more stages that name and refine regions."""
 
 from abc import abstractmethod
 from collections import defaultdict
@@ -33,11 +33,15 @@ class TwoStageDetector(DetectionModel):
     def describe(self, maps: Maps, regions: Tensor, stage: int) -> tuple[Tensor, Tensor]:
         """The embeddings and box deltas of regions [n, (image, corners)]."""
 
-    def rescore(
-        self, probabilities: Tensor, objectness: Tensor, maps: Maps, regions: Tensor, texts: Tensor
-    ) -> Tensor:
-        """The final scores [regions, texts], from the stages' mean probabilities."""
-        return probabilities
+    def classify(
+        self, maps: Maps, proposals: list[Proposals], sizes: Tensor, texts: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        """Each image's final boxes, and the scores of them all, [regions, texts]."""
+        regions, probabilities = [each.boxes for each in proposals], []
+        for stage in range(len(self.stage_ious)):
+            embeddings, _, regions = self._stage(maps, regions, sizes, stage)
+            probabilities.append(self.logits(embeddings, texts).sigmoid())
+        return regions, torch.stack(probabilities).mean(dim=0)
 
     def mask_losses(self, maps: Maps, matched: Matched, batch: Batch, step_images: int) -> dict[str, Tensor]:
         return {}
@@ -79,18 +83,9 @@ class TwoStageDetector(DetectionModel):
         return {name: torch.stack([losses[name] for losses in stages]).sum() for name in stages[0]}
 
     def detect(self, images: Images, texts: Tensor, limit: int, masks: bool = False) -> list[Detections]:
-        maps, probabilities = self.features(images), []
+        maps = self.features(images)
         proposals = self._propose(maps, images, self.settings.test_proposals, texts)
-        regions, objectness = (
-            [each.boxes for each in proposals],
-            torch.cat([each.scores for each in proposals]),
-        )
-        for stage in range(len(self.stage_ious)):
-            embeddings, _, regions = self._stage(maps, regions, images.sizes, stage)
-            probabilities.append(self.logits(embeddings, texts).sigmoid())
-        scores = self.rescore(
-            torch.stack(probabilities).mean(dim=0), objectness, maps, with_image_numbers(regions), texts
-        )
+        regions, scores = self.classify(maps, proposals, images.sizes, texts)
         by_image = zip(regions, scores.split(list(map(len, regions))), strict=True)
         detections = [self._suppress(boxes, own, limit) for boxes, own in by_image]
         return self.add_masks(maps, detections) if masks else detections

@@ -1,4 +1,4 @@
-"""What the two proposal generators share."""
+"""What the proposal generators share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

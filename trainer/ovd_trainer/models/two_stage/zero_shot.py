@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ovd_trainer.models.base import full_precision, text_similarity
-from ovd_trainer.recipe import ZeroShotSettings
+from ovd_trainer.recipe import FrozenClipSettings
 
-CLIP_SCALE = 100.0
+CLIP_SCALE = 50.0  # half CLIP's own, which is too sure of regions
 CAPACITY = 1024  # reference texts. Rarer classes than fit are scored as novel ones
 SAME_TEXT = 0.99  # the cosine from which a query is taken to be a reference
 BACKGROUNDS = (
@@ -24,7 +24,7 @@ class ZeroShot(nn.Module):
     references: Tensor  # unit vectors, padded with zeros
     is_trained: Tensor
 
-    def __init__(self, settings: ZeroShotSettings, text_width: int) -> None:
+    def __init__(self, settings: FrozenClipSettings, text_width: int) -> None:
         super().__init__()
         self.settings = settings
         self.register_buffer("references", torch.zeros(CAPACITY, text_width))

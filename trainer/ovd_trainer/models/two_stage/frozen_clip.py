@@ -1,0 +1,154 @@
+"""A detector for few images. CLIP stays frozen and names the regions; small heads learn where they are."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import box_iou, generalized_box_iou_loss
+
+from ovd_manifests.errors import UserError
+from ovd_trainer.data.batches import Batch, Images
+from ovd_trainer.data.negatives import Vocabulary
+from ovd_trainer.models.backbones import STAGES, ClipBackbone, build_backbone
+from ovd_trainer.models.base import Proposals, full_precision
+from ovd_trainer.models.open_corpus import build_goat
+from ovd_trainer.models.two_stage.boxes import (
+    around,
+    centres_and_sizes,
+    clip,
+    decode,
+    pool,
+    pool_pyramid,
+    with_image_numbers,
+)
+from ovd_trainer.models.two_stage.model import Maps, TwoStageDetector
+from ovd_trainer.models.two_stage.overlap import OverlapProposer, block, normed_convolution
+from ovd_trainer.models.two_stage.proposer import small_weights
+from ovd_trainer.models.two_stage.regions import class_loss, match_regions, sample_regions
+from ovd_trainer.models.two_stage.resnet import attention_pool, fold_norms
+from ovd_trainer.models.two_stage.zero_shot import ZeroShot
+from ovd_trainer.recipe import FrozenClipSettings, GoatSettings
+
+BOX_SIDE, CLIP_SIDE, CLIP_STRIDE = 7, 4, 32
+CONTEXT = 1.4  # the box head sees this much more than a region, to find edges that lie outside it
+FOURTH_LEVEL_SIDE = 96  # pixels
+NEAR_IOU = 0.35  # a region learns to move to an object from this overlap
+DELTA_WEIGHTS, JITTER = (5.0, 2.5), 0.6  # objects, moved by random deltas of this size, are regions too
+BOX_WEIGHT, ADAPTER_SCALE = 4.0, 1 / 32
+
+
+class FrozenClip(TwoStageDetector):
+    settings: FrozenClipSettings
+    backbone: ClipBackbone
+    stage_ious = (0.5,)
+
+    def __init__(self, settings: FrozenClipSettings, text_width: int, goat: GoatSettings) -> None:
+        super().__init__()
+        backbone, width, hidden = build_backbone(settings.backbone), settings.width, settings.head_width
+        is_frozen = settings.backbone.frozen_stages == len(STAGES)
+        if not (isinstance(backbone, ClipBackbone) and backbone.text_width == text_width and is_frozen):
+            raise UserError(
+                "frozen_clip needs the text encoder's own image tower, frozen: RN50 shards, "
+                "and model.backbone={name: clip-rn50, frozen_stages: 4}"
+            )
+        fold_norms(backbone)
+        self.settings, self.backbone = settings, backbone
+        self.laterals = nn.ModuleList(normed_convolution(each, width, 1) for each in backbone.channels)
+        self.merges, self.coarsest = nn.ModuleList(block(width) for _ in self.laterals), block(width, 2)
+        self.proposer = OverlapProposer(width, build_goat(goat, width, text_width))
+        self.box_head = nn.Sequential(
+            block(width), block(width), nn.Flatten(), nn.Linear(width * BOX_SIDE**2, hidden), nn.ReLU()
+        )
+        self.box_outputs = nn.Linear(hidden, 5)  # the logit of the moved box's overlap, and its deltas
+        self.adapter = nn.Sequential(
+            nn.LayerNorm(text_width), nn.Linear(text_width, hidden), nn.GELU(), nn.Linear(hidden, text_width)
+        )
+        small_weights(self.box_outputs, 0.001)
+        small_weights(self.adapter[-1], 1e-5)
+        self.zero_shot = ZeroShot(settings, text_width)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def features(self, images: Images) -> Maps:
+        """The pyramid's four levels, then CLIP's last map."""
+        maps = self.backbone(images)
+        levels = [self.merges[-1](self.laterals[-1](maps[-1]))]
+        for level in (1, 0):
+            from_above = F.interpolate(levels[0], scale_factor=2)
+            levels.insert(0, self.merges[level](self.laterals[level](maps[level]) + from_above))
+        return [*levels, self.coarsest(levels[-1]), maps[-1]]
+
+    def forward(self, batch: Batch, vocabulary: Vocabulary) -> dict[str, Tensor]:
+        settings, sizes, maps = self.settings, batch.images.sizes, self.features(batch.images)
+        dense, total = self.proposer(maps), settings.regions * vocabulary.step_images
+        proposals = self.proposer.select(dense, sizes, settings.train_proposals, settings.proposal_nms)
+        for image, count in enumerate(batch.counts):
+            objects = batch.boxes[image, :count].repeat(-(-settings.regions // (3 * max(1, count))), 1)
+            jittered = clip(decode(JITTER * torch.randn_like(objects), objects, DELTA_WEIGHTS), sizes[image])
+            proposals[image] = proposals[image]._replace(boxes=torch.cat([proposals[image].boxes, jittered]))
+        regions = sample_regions(proposals, batch, settings, NEAR_IOU)
+        near, (logits, moved) = match_regions(regions, batch.boxes, NEAR_IOU), self._refine(maps, regions)
+        wanted = batch.boxes[near.images, near.objects]
+        misplaced = generalized_box_iou_loss(moved[near.foreground], wanted[near.foreground], "sum")
+
+        regions = list(map(clip, moved.detach().split(list(map(len, regions))), sizes))
+        overlaps = torch.cat(
+            [box_iou(*pair).nan_to_num().amax(dim=1) for pair in zip(regions, batch.boxes, strict=True)]
+        )
+        misjudged = F.binary_cross_entropy_with_logits(
+            logits, (2 * overlaps - 0.5).clamp(0, 1), reduction="sum"
+        )
+        embeddings, _ = self.describe(maps, with_image_numbers(regions), 0)
+        matched = match_regions(regions, batch.boxes, self.stage_ious[0])
+        return self.proposer.losses(dense, batch, vocabulary) | {
+            "class": class_loss(embeddings, matched, vocabulary, self.logits) / total,
+            "giou": BOX_WEIGHT * misplaced / total,
+            "overlap": misjudged / total,
+        }
+
+    def describe(self, maps: Maps, regions: Tensor, stage: int) -> tuple[Tensor, Tensor]:
+        """CLIP's embeddings with a learnt correction. The regions have been refined already."""
+        return self._adapt(self._embed(maps, regions)), torch.zeros_like(regions[:, 1:])
+
+    def classify(
+        self, maps: Maps, proposals: list[Proposals], sizes: Tensor, texts: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        regions, objectness = (
+            [each.boxes for each in proposals],
+            torch.cat([each.scores for each in proposals]),
+        )
+        embeddings = self._embed(maps, with_image_numbers(regions))
+        learnt = self.logits(self._adapt(embeddings), texts).sigmoid()
+        return regions, (self.zero_shot(learnt, embeddings, texts) * objectness[:, None]).sqrt()
+
+    @torch.no_grad()
+    def _propose(
+        self, maps: Maps, images: Images, limits: tuple[int, int], queries: Tensor | None = None
+    ) -> list[Proposals]:
+        first = super()._propose(maps, images, limits, queries)
+        counts, (logits, moved) = (
+            [len(each.boxes) for each in first],
+            self._refine(maps, [each.boxes for each in first]),
+        )
+        scores = logits.sigmoid() * torch.cat([each.scores for each in first])
+        ranked = (each.sort(descending=True) for each in scores.split(counts))
+        return [
+            Proposals(clip(boxes[order], size), own)
+            for boxes, (own, order), size in zip(moved.split(counts), ranked, images.sizes, strict=True)
+        ]
+
+    def _refine(self, maps: Maps, regions: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """For each region, the logit of how well its moved box fits an object, and that box."""
+        table = with_image_numbers(regions)
+        centres, sizes = centres_and_sizes(table[:, 1:])
+        wider = torch.cat([table[:, :1], around(centres, CONTEXT / 2 * sizes.repeat(1, 2))], dim=1)
+        pooled = pool_pyramid(maps, wider, BOX_SIDE, CONTEXT * FOURTH_LEVEL_SIDE)
+        hidden = self.box_head(pooled.contiguous(memory_format=torch.channels_last))
+        with full_precision(hidden):
+            outputs = self.box_outputs(hidden.float())
+        return outputs[:, 0], decode(outputs[:, 1:], table[:, 1:], DELTA_WEIGHTS)
+
+    def _embed(self, maps: Maps, regions: Tensor) -> Tensor:
+        pooled = pool(maps[-1], regions, CLIP_STRIDE, CLIP_SIDE)
+        return F.normalize(attention_pool(self.backbone.body.attnpool, pooled).float(), dim=-1)
+
+    def _adapt(self, embeddings: Tensor) -> Tensor:
+        return embeddings + ADAPTER_SCALE * self.adapter(embeddings)
