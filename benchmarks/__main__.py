@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-NAMES = ("captions", "embedding", "planning", "corpus", "training", "two_stage")
+NAMES = ("captions", "embedding", "planning", "corpus", "training", "two_stage", "commands", "extremes")
 
 
 def main(names: Annotated[list[str] | None, typer.Argument()] = None, data: Path = Path("data")) -> None:

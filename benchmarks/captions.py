@@ -1,19 +1,22 @@
-"""Captioning real crops, beside transformers' generate() with the same weights, precision and sampling."""
+"""Captioning real crops, beside transformers and llama.cpp with the same weights and sampling."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
 
+from benchmarks import llama_cpp
 from benchmarks.measure import Result, timed
 from benchmarks.own_crop import Item, Judge, choose_items
 from ovd_corpus.hardware import choose_dtype, default_device
 from ovd_manifests.store import Store
 from ovd_pipeline.captioning.files import captioner_folder
+from ovd_pipeline.captioning.loading import wants_int8
 from ovd_pipeline.captioning.phrases import answer_opening
 from ovd_pipeline.captioning.pretrained import Pretrained, load_model
 from ovd_pipeline.captioning.vocabulary import Vocabulary
@@ -22,6 +25,8 @@ from ovd_pipeline.job import run_job
 from ovd_pipeline.runner import Runner
 from ovd_pipeline.settings import CaptionSettings
 from ovd_pipeline.task import Task
+
+OBJECT_FLOP = 300e9  # the vision tower 215, the prompt 18, and 16 captions of 16 tokens 69
 
 
 class RateRunner(Runner):
@@ -71,7 +76,7 @@ class Generate:
         self.plain.tokenizer.padding_side = "left"
         self.vocabulary = Vocabulary(self.plain.tokenizer, self.plain.end_tokens, self.settings)
 
-    def __call__(self, items: list[Item]) -> list[list[str]]:
+    def __call__(self, items: list[Item], **options: object) -> list[list[str]]:
         settings, plain, count = self.settings, self.plain, self.settings.captions_per_object
         inputs = plain.processor(
             text=[plain.template + answer_opening(item.name) for item in items],
@@ -81,6 +86,7 @@ class Generate:
         ).to(plain.model.device, plain.model.dtype)
         tokens = plain.model.generate(
             **inputs,
+            **options,
             do_sample=True,
             num_return_sequences=count,
             temperature=settings.temperature,
@@ -96,11 +102,24 @@ class Generate:
         ]
 
 
+@cache
+def ceiling() -> float:
+    """Objects/s if captioning were nothing but large matrix products, in the hardware's best float type."""
+    device = default_device()
+    side = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=device, dtype=choose_dtype(device))
+    return 2 * side**3 / min(timed(lambda: matrix @ matrix.T)[1] for _ in range(20)) / OBJECT_FLOP
+
+
 def run(data: Path) -> Iterator[Result]:
-    on_gpu = torch.cuda.is_available()
+    on_gpu, precision = torch.cuda.is_available(), str(choose_dtype(default_device())).removeprefix("torch.")
     batches = (8, 8, 16, 32, 64, 128) if on_gpu else (1, 3, 4, 8, 16)  # the first warms up
-    items = choose_items(data, 1024 if on_gpu else sum(batches) // 8)
-    ours, rate = pipeline_captions(items, [f"unit_objects={len(items) // 4}"] if on_gpu else [])
+    items = choose_items(data, 1024 if on_gpu else 8)
+    units = [f"unit_objects={len(items) // 4}"] if on_gpu else []
+    ours, rate = pipeline_captions(items, units)
+    alike = rate
+    if wants_int8(CaptionSettings(), default_device()):
+        alike = pipeline_captions(items[:32], [f"precision={precision}"])[1]
 
     torch.manual_seed(0)
     generate, theirs, rates = Generate(), [], {}
@@ -109,7 +128,16 @@ def run(data: Path) -> Iterator[Result]:
         theirs += captions
         rates[size] = size / seconds
     best = max(rates, key=rates.__getitem__)
-    yield Result("Captioning", rate, "objects/s", f"`generate`, best at batch {best}", rates[best])
+    yield Result(f"Captioning in {precision}", alike, "objects/s", f"`generate`, batch {best}", rates[best])
+    others = {f"`generate`, batch {best}": rates[best], "the matrix-product ceiling": ceiling()}
+    static = partial(generate, items[:best], cache_implementation="static")
+    others["`generate`, static cache"] = best / min(timed(static)[1] for _ in range(1 + on_gpu))
+    if shutil.which(llama_cpp.SERVER):
+        for kind in ("Q8_0", "F32"):
+            with llama_cpp.served(generate.plain, generate.vocabulary.barred, kind) as caption:
+                others[f"llama.cpp, {kind}"] = 4 / timed(partial(caption, items[:4]))[1]
+    for name, other in others.items():
+        yield Result("Captioning by default", rate, "objects/s", name, other)
 
     judge = Judge(items[: len(theirs)])
     own, other = judge.scores(ours[: len(theirs)]), judge.scores(theirs)

@@ -34,7 +34,7 @@ from tests.trainer.samples import NAMES, open_loader, write_shards
 IMAGES, OBJECTS, CAPTIONS, TEXT_WIDTH = 512, 12, 16, 768  # LVIS has 12 objects an image
 PAPER = ["text_encoder=null", "labels.require_captions=false", "model.backbone.pretrained=false"]
 # Images in a step, their short side, and steps to discard and to time. The recipe's median side is 640.
-STEPS = {"cpu": (1, 640, 1, 2), "cuda": (4, 800, 5, 20)}
+STEPS = {"cpu": (1, 640, 1, 3), "cuda": (4, 800, 5, 20)}
 
 
 def run(data: Path) -> Iterator[Result]:

@@ -34,8 +34,8 @@ from tests.trainer.samples import open_loader
 Step = Callable[[], None]
 TEXT_WIDTH, CLASSES, WORDS, CLUSTERS = 1024, 48, 10, 1024  # a COCO image's captions have about ten concepts
 # Images in a step, their short side, regions in each, and rounds to discard and to time. A GPU runs the
-# recipe's sizes. A processor takes a sixteenth of its regions, and about as small a share of its pixels.
-SIZES = {"cpu": (1, 192, 32, 1, 2), "cuda": (2, 800, 512, 5, 20)}
+# recipe's sizes. A processor takes a quarter of its regions and pixels.
+SIZES = {"cpu": (1, 400, 128, 1, 5), "cuda": (2, 800, 512, 5, 20)}
 
 
 def run(data: Path) -> Iterator[Result]:

@@ -8,6 +8,7 @@ from msgspec import Meta
 from ovd_manifests.settings import Settings
 
 Positive = Annotated[int, Meta(ge=1)]
+CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "Write a short caption for this image."
 NAMING_PROMPT = "Write a short caption about the {name} in this image."
 
@@ -15,13 +16,13 @@ NAMING_PROMPT = "Write a short caption about the {name} in this image."
 class CaptionSettings(Settings, frozen=True, kw_only=True):
     """Everything that a stored caption depends on, apart from the data."""
 
-    captioner: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    captioner: str = CAPTIONER
     prompt: str = ""  # for chat models, where {name} stands for the class name; empty: the default below
     style: Literal["region", "attribute", "relation", "scene"] = "region"  # for a style captioner
     prefix: Literal["name", "contains", "none"] = "name"
     weed: bool = True  # keep out talk about the picture, and lettering
     select: Literal["none", "clip"] = "none"
-    candidates: Annotated[float, Meta(ge=1, le=16)] = 6  # with `select`, samples drawn for each one kept
+    candidates: Annotated[float, Meta(ge=1, le=16)] = 3  # with `select`, samples drawn for each one kept
     captions_per_object: Annotated[int, Meta(ge=1, le=128)] = 16
     margin: Annotated[float, Meta(ge=0, le=10)] = 0.2  # of the box's width and height, on each side
     max_tokens: Annotated[int, Meta(ge=2, le=72)] = 20  # after the name
@@ -30,7 +31,7 @@ class CaptionSettings(Settings, frozen=True, kw_only=True):
     top_p: Annotated[float, Meta(gt=0, le=1)] = 0.95
     max_rounds: Annotated[int, Meta(ge=1, le=100)] = 8  # the first try and its retries
     seed: Annotated[int, Meta(ge=0)] = 0
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
 
     def __post_init__(self) -> None:
         if not self.prompt:

@@ -10,8 +10,10 @@ import torch
 import transformers as hf
 from PIL import Image
 
+from ovd_corpus.hardware import choose_dtype
 from ovd_manifests.errors import UserError
 from ovd_pipeline.captioning.files import captioner_folder, captioner_reference
+from ovd_pipeline.captioning.int8 import use_int8
 from ovd_pipeline.captioning.interface import Request
 from ovd_pipeline.captioning.loading import load_captioner
 from ovd_pipeline.captioning.phrases import answer_opening
@@ -29,7 +31,7 @@ gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def load(name, device=CPU, **settings):
-    settings = CaptionSettings(captioner=name, precision="float32", **settings)
+    settings = CaptionSettings(captioner=name, **{"precision": "float32"} | settings)
     return load_captioner(captioner_reference(name), settings, device), settings
 
 
@@ -145,6 +147,34 @@ def test_real_weights():
     compare(captioner, requests, reference, atol=5e-3, rounds=1)
     (captions,) = Sampler(captioner, settings).caption([Crop("1", "cup", pixels)])
     assert len(captions) == 16 and sum("coffee" in text or "espresso" in text for text in captions) >= 10
+
+
+@pytest.mark.skipif(choose_dtype(CPU) != torch.bfloat16, reason="needs a processor with bfloat16")
+@torch.no_grad()
+def test_real_weights_in_lower_precisions():
+    def first_two_steps(precision):
+        captioner, _ = load(CaptionSettings().captioner, precision=precision)
+        pixels = captioner.prepare(Image.fromarray(skimage.data.coffee()))
+        decoding = captioner.start([Request(pixels, "cup", " A cup")], 2, 2)
+        words = np.array(captioner.tokenizer(" of with", add_special_tokens=False).input_ids)
+        return torch.cat([decoding.restart(), decoding.step(np.array([0, 0]), words)]).float().log_softmax(-1)
+
+    exact = first_two_steps("float32")
+    for precision, most in (("bfloat16", 0.01), ("auto", 0.05)):
+        assert (exact.exp() * (exact - first_two_steps(precision))).sum(dim=1).max() < most
+
+
+@pytest.mark.skipif(choose_dtype(CPU) != torch.bfloat16, reason="needs a processor with bfloat16")
+@torch.no_grad()
+def test_int8_survives_huge_channels_and_tokens():
+    torch.manual_seed(0)
+    layers, inputs = torch.nn.Sequential(torch.nn.Linear(256, 70)), torch.randn(2, 5, 256)
+    inputs[..., 3], layers[0].weight[:, 3] = 30, 0
+    inputs[0, 0] *= 1000
+    inputs[1, 1] = 0
+    expected = layers(inputs)
+    use_int8(layers.bfloat16())
+    assert ((layers(inputs.bfloat16()) - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.03
 
 
 def test_control_tokens_in_a_name_stay_text(tiny_captioner):

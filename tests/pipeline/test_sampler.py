@@ -80,13 +80,27 @@ def test_weeding_is_a_setting():
     assert caption(Scripted(" in the background."), weed=False) == ["cup in the background."]
 
 
+def test_each_crop_is_steered_its_own_way_but_never_to_the_implausible():
+    def towards(word):
+        return 20 * torch.eye(len(TOKENIZER))[TOKENIZER(word).input_ids[0]]
+
+    captioner, words = (
+        Scripted(" on grass.", " on water.", " near grass.", " near water."),
+        (" water", " grass", " wall"),
+    )
+    crops = [Crop(word, "cup", None, towards(word)) for word in words]
+    found = Sampler(captioner, CaptionSettings(captions_per_object=4)).caption(crops)
+    endings = [{text.split()[-1] for text in captions} for captions in found]
+    assert endings == [{"water."}, {"grass."}, {"water.", "grass."}]
+
+
 def test_tokens_follow_transformers_distribution():
     logits = 2 * torch.randn(1, 12_800, generator=torch.Generator().manual_seed(0))
     expected = logits
     for warper in (TemperatureLogitsWarper(0.8), TopKLogitsWarper(50), TopPLogitsWarper(0.95)):
         expected = warper(None, expected)
     draws = (np.arange(20_000) + 0.5) / 20_000
-    tokens = draw_tokens(logits, np.zeros(len(draws), int), draws, CaptionSettings())
+    tokens = draw_tokens(*top_k(logits, 50), np.zeros(len(draws), int), draws, CaptionSettings())
     np.testing.assert_allclose(
         np.bincount(tokens, minlength=12_800) / len(draws), expected.softmax(1)[0], atol=1e-4
     )

@@ -12,7 +12,7 @@ from ovd_corpus.text_encoder import TextEncoder
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
 from ovd_pipeline.captioning.interface import Request
-from ovd_pipeline.captioning.selection import choose_captions
+from ovd_pipeline.captioning.selection import choose_captions, word_pushes
 from ovd_pipeline.class_means import choose_references
 from ovd_pipeline.geometry import crop_with_margin
 from ovd_pipeline.style.job import embed_and_train
@@ -37,9 +37,17 @@ from tests.tiny_models import WORDS, tiny_tokenizer
 def test_selection_prefers_what_sets_the_crop_apart_and_avoids_repeats():
     texts = np.array([[1, 0, 0], [0, 1, 0], [0, 0.99, 0], [0, 0, 1]], np.float32)
     crop, typical = np.array([0.9, 0.3, 0.28]), np.array([0.9, 0, 0])
-    assert choose_captions(texts, crop, typical, 2) == [1, 3]
-    assert sorted(choose_captions(texts, crop, typical, 9)) == [0, 1, 2, 3]
-    assert choose_captions(texts[:0], crop, typical, 2) == []
+    assert choose_captions(texts, crop - typical, 2) == [1, 3]
+    assert sorted(choose_captions(texts, crop - typical, 9)) == [0, 1, 2, 3]
+    assert choose_captions(texts[:0], crop - typical, 2) == []
+
+
+def test_words_are_pushed_by_how_far_they_stand_out():
+    words = torch.eye(26)
+    pushes = word_pushes(words, torch.stack([7 * words[3], -words[4], 0 * words[0]]))
+    torch.testing.assert_close(pushes[0], torch.where(words[3] > 0, 4, -0.2))  # five deviations, capped
+    torch.testing.assert_close(pushes[1], torch.where(words[4] > 0, -1, 0.2))
+    assert not pushes[2].any()
 
 
 @given(st.lists(st.integers(0, 3), max_size=60))

@@ -9,15 +9,26 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import ModelRef
 from ovd_pipeline.captioning.chat import ChatCaptioner, can_share_prompt
 from ovd_pipeline.captioning.files import SMOLVLM, STYLE_CONFIG, captioner_folder, plugin_parts
+from ovd_pipeline.captioning.int8 import use_int8
 from ovd_pipeline.captioning.interface import Captioner
 from ovd_pipeline.captioning.pretrained import load_model
 from ovd_pipeline.captioning.smolvlm import SmolVLM
 from ovd_pipeline.captioning.stepwise import Blip, Stepwise
-from ovd_pipeline.settings import CaptionSettings
+from ovd_pipeline.settings import CAPTIONER, CaptionSettings
+
+
+def wants_int8(settings: CaptionSettings, device: torch.device) -> bool:
+    """Unasked, only for the captioner whose accuracy in it has been measured."""
+    is_possible = device.type == "cpu" and choose_dtype(device) == torch.bfloat16
+    if settings.precision == "int8" and not is_possible:
+        raise UserError("precision=int8 runs only on processors with AVX-512 and bfloat16, and not on GPUs")
+    is_measured = settings.precision == "auto" and settings.captioner == CAPTIONER
+    return is_possible and (is_measured or settings.precision == "int8")
 
 
 def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch.device) -> Captioner:
-    dtype = choose_dtype(device, settings.precision)
+    dtype = choose_dtype(device, "auto" if settings.precision == "int8" else settings.precision)
+    in_int8 = wants_int8(settings, device)
     if plugin := plugin_parts(reference.name):
         source, class_name = plugin
         defined = runpy.run_path(str(source))
@@ -35,6 +46,8 @@ def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch
         raise UserError(
             f"captioner '{settings.captioner}' cannot be loaded: {str(error).strip()[:300]}"
         ) from None
+    if in_int8:
+        use_int8(model)
     if model.config.model_type in SMOLVLM:
         return SmolVLM(model, processor, settings.prompt)
     if can_share_prompt(model.config):

@@ -18,10 +18,10 @@ _PICTURE_TALK = re.compile(
     r"|\b(?:back|fore)ground\b|\bin the bottom\W*$",
     re.I,
 )
-# Words that are never sampled. They describe the picture or quote lettering, which small captioners invent.
-# Left and right go too: they nearly always place the object in the crop, and training flips images.
+# Words that are never sampled. They describe the picture or quote the lettering and numbers that small
+# captioners invent. Left and right go too: they place the object in its crop, and training flips images.
 _WEEDS = re.compile(
-    r'.*["\u201c\u201d].*| [\'\u2018]| ?(?:blur\w*|backgrounds?|foreground|backdrop)'
+    r'.*["\u201c\u201d\d].*| [\'\u2018]| ?(?:blur\w*|backgrounds?|foreground|backdrop)'
     r"| (?:focus|unfocused|pixel\w*|images?|left|right|visible|shown|depicted|pictured"
     r"|says?|saying|reads|written|writing|words?|text|letters?|lettering|label+ed|(?:en)?titled?)",
     re.I | re.S,

@@ -25,12 +25,14 @@ from ovd_pipeline.settings import CaptionSettings
 
 OVERSAMPLING = 1.5  # about a quarter of samples overrun the token cap or repeat another
 CHUNK = 32
+PLAUSIBLE = 4.5  # only tokens whose logits are within this of the best can be steered to
 
 
 class Crop(NamedTuple):
     key: str  # identifies the object, and so seeds its samples
     name: str
     pixels: Any  # from the captioner's `prepare`
+    steering: torch.Tensor | None = None  # [vocabulary]: added to the logits of plausible tokens
 
 
 class _Collection:
@@ -83,8 +85,10 @@ class Sampler:
         ]
         decoding = self.captioner.start(requests, self.max_samples, self.settings.max_tokens)
         room, samples = np.full(len(crops), self.most), np.full(len(crops), self.max_samples)
+        steered = [crop.steering for crop in crops if crop.steering is not None]
+        steering = torch.stack(steered) if steered else None
         for number in range(self.settings.max_rounds):
-            self._round(decoding, collections, samples, room)
+            self._round(decoding, collections, samples, room, steering)
             room = np.maximum(0, [self.enough - len(each.captions) for each in collections])
             if not room.any():
                 break
@@ -93,7 +97,12 @@ class Sampler:
         return [each.captions for each in collections]
 
     def _round(
-        self, decoding: Decoding, collections: list[_Collection], samples: np.ndarray, room: np.ndarray
+        self,
+        decoding: Decoding,
+        collections: list[_Collection],
+        samples: np.ndarray,
+        room: np.ndarray,
+        steering: torch.Tensor | None,
     ) -> None:
         steps, vocabulary = self.settings.max_tokens, self.vocabulary
         draws = np.concatenate(
@@ -105,7 +114,16 @@ class Sampler:
         logits = decoding.restart().clone()
         for step in range(steps):
             logits = vocabulary.restrict(logits, is_first=step == 0)
-            tokens = history[live, step] = draw_tokens(logits, rows, draws[live, step], self.settings)
+            values, choices = top_k(logits, self.settings.top_k)
+            if steering is not None:
+                row_owners = np.zeros(len(logits), np.int64)
+                row_owners[rows] = owners[live]
+                values, choices = steer(
+                    values, choices, steering[torch.from_numpy(row_owners)[:, None], choices]
+                )
+            tokens = history[live, step] = draw_tokens(
+                values, choices, rows, draws[live, step], self.settings
+            )
             going = np.ones(len(live), bool)
             for index in np.flatnonzero(vocabulary.may_end[tokens]):
                 owner = owners[live[index]]
@@ -121,11 +139,19 @@ class Sampler:
             logits = decoding.step(*np.divmod(branches, vocabulary.size))
 
 
+def steer(
+    values: torch.Tensor, tokens: torch.Tensor, pushes: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's best logits and their tokens, pushed, and in order again."""
+    pushed = values.float() + torch.where(values > values[:, :1] - PLAUSIBLE, pushes, -5.0)
+    values, order = pushed.sort(descending=True)
+    return values, tokens.gather(1, order)
+
+
 def draw_tokens(
-    logits: torch.Tensor, rows: np.ndarray, draws: np.ndarray, settings: CaptionSettings
+    values: torch.Tensor, tokens: torch.Tensor, rows: np.ndarray, draws: np.ndarray, settings: CaptionSettings
 ) -> np.ndarray:
-    """Temperature, top-k and then nucleus sampling: a token for each row number and uniform draw."""
-    values, tokens = top_k(logits, settings.top_k)
+    """Temperature and nucleus sampling among the top k: a token for each row number and uniform draw."""
     probabilities = torch.softmax(values.float() / settings.temperature, dim=-1).cpu().numpy()
     cumulative = probabilities.cumsum(axis=1)
     last = np.minimum((cumulative < settings.top_p).sum(axis=1), cumulative.shape[1] - 1)
@@ -139,7 +165,7 @@ def top_k(logits: torch.Tensor, k: int) -> tuple[torch.Tensor, torch.Tensor]:
     size = logits.shape[1]
     if size % CHUNK or size < 4 * k * CHUNK:
         return logits.topk(min(k, size))
-    chunks = logits.unflatten(1, (-1, CHUNK))
-    best = chunks.amax(dim=2).topk(k, sorted=False).indices
-    values, places = chunks.gather(1, best[:, :, None].expand(-1, -1, CHUNK)).flatten(1).topk(k)
-    return values, best.gather(1, places // CHUNK) * CHUNK + places % CHUNK
+    chunks = logits.unflatten(1, (CHUNK, -1))  # a chunk is a column, so that maxima are taken side by side
+    best = chunks.amax(dim=1).topk(k, sorted=False).indices
+    values, places = chunks.gather(2, best[:, None].expand(-1, CHUNK, -1)).flatten(1).topk(k)
+    return values, places // k * chunks.shape[2] + best.gather(1, places % k)

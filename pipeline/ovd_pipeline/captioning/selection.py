@@ -1,18 +1,28 @@
-"""Choosing, among many sampled captions, varied ones that fit their own crop and not its class in general."""
+"""Finding the words, and then the varied captions, that fit their own crop and not its class in general."""
 
 import numpy as np
+import torch
+
+from ovd_corpus.vectors import unit
 
 VARIETY = 0.5  # what repeating a chosen caption costs, in standard deviations of fit
+PUSH_LIMITS = -1.0, 4.0  # in logits
 
 
-def choose_captions(texts: np.ndarray, crop: np.ndarray, typical: np.ndarray, count: int) -> list[int]:
-    """Rows of the text embeddings, best first. `typical` is the mean embedding of the class's crops."""
+def word_pushes(words: torch.Tensor, contrasts: torch.Tensor) -> torch.Tensor:
+    """[crops, words]: how well each word alone fits each crop, in standard deviations over the words."""
+    fit = contrasts @ words.T
+    fit = fit - fit.mean(dim=1, keepdim=True)
+    return (fit / fit.square().mean(dim=1, keepdim=True).sqrt().clamp(min=1e-9)).clamp(*PUSH_LIMITS)
+
+
+def choose_captions(texts: np.ndarray, contrast: np.ndarray, count: int) -> list[int]:
+    """Rows of the text embeddings, best first. `contrast` is the crop's less the mean of its class's."""
     if len(texts) < 2:
         return list(range(len(texts)))
-    fit = texts @ (crop - typical)
+    fit = texts @ contrast
     fit = fit / max(fit.std(), 1e-9)
-    departures = texts - texts.mean(axis=0)  # all of a crop's captions are alike; compare how they differ
-    departures /= np.maximum(np.linalg.norm(departures, axis=1, keepdims=True), 1e-9)
+    departures = unit(texts - texts.mean(axis=0))  # a crop's captions are all alike; compare how they differ
     likeness, repetition, chosen = departures @ departures.T, np.zeros(len(texts)), []
     for _ in range(min(count, len(texts))):
         chosen.append(int(np.argmax(fit - VARIETY * repetition)))

@@ -15,6 +15,7 @@ from torch import nn
 from transformers import AttentionInterface
 
 from ovd_corpus.hardware import can_compile
+from ovd_pipeline.captioning.cpu_layers import attend
 from ovd_pipeline.captioning.cuda_graphs import GraphCache
 
 ATTENTION = "ovdkit_shared_prompt"
@@ -48,7 +49,7 @@ def tree_attention(
     # Query heads that share a key head become extra queries, so that keys are never repeated.
     queries = query[layout.grid].view(crops, lanes, key_heads, -1, size).transpose(1, 2).flatten(2, 3)
     keys, values = module.tree_keys[:crops, :, :length], module.tree_values[:crops, :, :length]
-    mixed = nn.functional.scaled_dot_product_attention(queries, keys, values, attn_mask=mask, scale=scaling)
+    mixed = attend(queries, keys, values, mask, scaling)
     return mixed.unflatten(2, (lanes, -1))[layout.owners, :, layout.lanes].flatten(1, 2)[:, None], None
 
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from ovd_corpus.hardware import can_compile
-from ovd_pipeline.captioning.cpu_float32 import tune_for_cpu
+from ovd_pipeline.captioning.cpu_layers import tune_for_cpu
 from ovd_pipeline.captioning.interface import Decoding, Request
 from ovd_pipeline.captioning.pretrained import Pretrained
 from ovd_pipeline.captioning.shared_prompt import SharedPromptDecoder
@@ -39,7 +39,7 @@ class SmolVLM(Pretrained):
         if can_compile(self.device):
             for layer in model.model.vision_model.encoder.layers:
                 layer.compile()
-        elif self.device.type == "cpu" and model.dtype == torch.float32:
+        elif self.device.type == "cpu":
             tune_for_cpu(model)
         self.decoder = SharedPromptDecoder(model.model.text_model, model.lm_head)
 

@@ -24,6 +24,7 @@ class Vocabulary:
         may_close = np.array([bool(re.search(r"[.!?\"\u201d)]", text)) for text in texts])
         self.may_end = may_close | self._is_end | self._is_break
 
+        self.words = {token: text[1:] for token, text in enumerate(texts) if re.fullmatch(" [a-z]{3,}", text)}
         self.barred = [token for token, text in enumerate(texts) if settings.weed and is_weed(text)]
         # The name must stay a word of its own: "cup" may not grow into "cupcake".
         opener = re.compile(r" \w|,$" if settings.prefix == "name" else r" ?\w")

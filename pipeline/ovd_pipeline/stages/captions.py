@@ -39,7 +39,7 @@ class CaptionStage:
         if spec.select == "clip":
             from ovd_pipeline.stages.selecting import ClipSelector  # open_clip is slow to import
 
-            self.selector = ClipSelector(context, device)
+            self.selector = ClipSelector(context, self.sampler.vocabulary, device)
         samples = SAMPLES_PER_BATCH[device.type] * (1 if hardware.gpus else min(4, hardware.threads))
         self.batch_size = spec.batch_objects or max(1, samples // max(24, self.sampler.max_samples))
 
@@ -73,8 +73,9 @@ class CaptionStage:
 
     def _caption(self, batch: Sequence[_Prepared]) -> list[list[str]]:
         _, crops, class_rows, clip_pixels = zip(*batch, strict=True)
-        captions = self.sampler.caption(crops)
-        return self.selector.select(captions, clip_pixels, class_rows) if self.selector else captions
+        if self.selector:
+            return self.selector.caption(self.sampler, crops, clip_pixels, class_rows)
+        return self.sampler.caption(crops)
 
     def _caption_within_memory(self, objects: Sequence[_Prepared]) -> list[list[str]]:
         """When the GPU runs out of memory, batches are halved from then on."""

@@ -1,0 +1,36 @@
+"""The slow commands as whole processes, on inputs that nothing was tuned to."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.captions import ceiling
+from benchmarks.commands import measure, time_commands, write_boxes
+from benchmarks.measure import Result
+
+OBJECTS = 200
+
+
+def run(data: Path) -> Iterator[Result]:
+    pictures = (data / "coco" / "val2017").resolve()
+    paths, images = sorted(pictures.glob("*.jpg"))[:300], f"--images {shlex.quote(str(pictures))}"
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        for each in (1, OBJECTS):
+            write_boxes(folder / "boxes.json", paths[: OBJECTS // each], each, 50)
+            command = f"ovd-pipeline captions boxes.json {images} --out captions-{each}"
+            seconds, gigabytes = measure(shlex.split(command), folder)
+            title = f"`captions`, {OBJECTS} random boxes with odd names, {each} to an image"
+            yield Result(title, OBJECTS / seconds, f"objects/s, {gigabytes:.2f} GB", "the ceiling", ceiling())
+        write_boxes(folder / "names.json", paths, 270, 80_000)
+        (folder / "data").symlink_to(data.resolve())
+        distil = "ovd-pipeline train-captioner --captions-from captions-1 "
+        distil += "--set image_encoder=RN50 --set language_model=distilbert/distilgpt2 "
+        distil += "--set epochs=1 --set warmup_epochs=0.1 --set batch=32"
+        rows = [
+            ("`train-captioner` on 3,200 captions", distil, "import"),
+            ("`shards`, 80,000 classes", f"ovd-pipeline shards names.json {images} --out names", "import"),
+            ("`report` on those", "ovd-pipeline report names", "json names.json"),
+        ]
+        yield from time_commands(rows, folder)

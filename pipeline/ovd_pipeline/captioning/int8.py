@@ -1,0 +1,73 @@
+"""Linear layers in 8-bit integers, which a processor with AVX-512 multiplies twice as fast as bfloat16.
+
+Each token and each row of weights has its own scale, so nothing is calibrated. Both are first rotated by a
+Hadamard matrix. That leaves their product unchanged, and spreads the few huge activations that would set the
+scale: it more than halves the error.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+BLOCK = 64  # channels rotated together
+ZERO = 128  # oneDNN is fast only on unsigned activations
+
+
+@cache
+def _hadamard(dtype: torch.dtype) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < BLOCK:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    return (matrix / BLOCK**0.5).to(dtype)
+
+
+def _rotate(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rotated rows, and for each the step that fits it into ±127."""
+    rows = (rows.reshape(-1, BLOCK) @ _hadamard(rows.dtype)).view(-1, rows.shape[-1])
+    # Positive floats keep their order when read as integers, which torch compares far faster.
+    bits = torch.int16 if rows.dtype == torch.bfloat16 else torch.int32
+    largest = rows.abs().view(bits).amax(dim=1, keepdim=True).view(rows.dtype)
+    return rows, largest.div_(126).clamp_(min=1e-12)  # the step is itself rounded
+
+
+class Quantiser:
+    """Remembers its last input, since a layer's projections read the same one in turn."""
+
+    source: Tensor | None = None
+
+    def __call__(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        if inputs is not self.source:
+            rows, steps = _rotate(inputs)
+            integers = rows.div_(steps).round_().to(torch.int8).view(torch.uint8).add_(ZERO)
+            self.source, self.result = inputs, (integers, steps)
+        return self.result
+
+
+class Int8Linear(nn.Module):
+    """Takes and gives bfloat16."""
+
+    def __init__(self, linear: nn.Linear, quantise: Quantiser) -> None:
+        super().__init__()
+        rows, steps = _rotate(linear.weight.detach().float())
+        packed = torch.ops.onednn.qlinear_prepack(rows.div_(steps).round_().to(torch.int8), None)
+        self.weights = packed, steps[:, 0], torch.zeros(len(steps), dtype=torch.long)
+        self.bias, self.quantise = linear.bias, quantise
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        integers, steps = self.quantise(inputs)
+        outputs = torch.ops.onednn.qlinear_pointwise(
+            integers, 1.0, ZERO, *self.weights, None, 1.0, 0, torch.bfloat16, "none", [], ""
+        )
+        if self.bias is None:
+            outputs.mul_(steps)
+        else:
+            torch.addcmul(self.bias, outputs, steps, out=outputs)
+        return outputs.view(*inputs.shape[:-1], -1)
+
+
+def use_int8(model: nn.Module) -> None:
+    quantise = Quantiser()
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, nn.Linear) and layer.in_features % BLOCK == 0:
+            model.set_submodule(name, Int8Linear(layer, quantise))
