@@ -26,7 +26,7 @@ def head_by_head(
 ) -> tuple[torch.Tensor, None]:
     """A vision tower's attention, with one head's scores in the cache at a time."""
     heads = zip(*(each.flatten(0, 1).contiguous() for each in (query, key, value)), strict=True)
-    mixed = torch.stack([attend(*head, mask, options["scaling"]) for head in heads], dim=1)
+    mixed = torch.stack([attend(q, k, v, mask, options["scaling"]) for q, k, v in heads], dim=1)
     return mixed.unflatten(1, query.shape[:2]).transpose(0, 1), None
 
 

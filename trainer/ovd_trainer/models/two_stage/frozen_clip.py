@@ -65,7 +65,7 @@ class FrozenClip(TwoStageDetector):
         small_weights(self.box_outputs, 0.001)
         small_weights(self.adapter[-1], 1e-5)
         self.zero_shot = ZeroShot(settings, text_width)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def features(self, images: Images) -> Maps:
         """The pyramid's four levels, then CLIP's last map."""

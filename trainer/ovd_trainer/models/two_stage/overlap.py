@@ -48,7 +48,7 @@ class OverlapProposer(Proposer):
         if self.goat is not None:
             logits = logits + self.goat(torch.cat([by_cell(level) for level in hidden], dim=1), queries)
         levels = [
-            F.pad(cell_centres(*level.shape[2:], stride, logits.device), (0, 1), value=stride)
+            F.pad(cell_centres(level.shape[2], level.shape[3], stride, logits.device), (0, 1), value=stride)
             for level, stride in zip(hidden, STRIDES, strict=True)
         ]
         cells, distances = torch.cat(levels), outputs[..., 1:].clamp(max=MAX_LOG_DISTANCE).exp()
