@@ -27,6 +27,7 @@ CHECKSUMS = (
 )
 FLOORS = {
     "start": ("starting Python", "pass"),
+    "tables": ("importing pyarrow and Pillow", "import pyarrow.parquet, PIL.Image"),
     "import": ("importing torch and open_clip", MODELS),
     "json": ("`json.load`", "import json; json.load(open('{}', 'rb'))"),
     "checksums": ("SHA-256 of the files", CHECKSUMS),
@@ -34,13 +35,13 @@ FLOORS = {
 DETECT = "from ovd_trainer import Detector; Detector('train').detect('photo.jpg', ['cup', 'cat'])"
 SMALL = [
     ("`--help`", "ovd-pipeline --help", "start"),
-    ("`fetch`, cached", "ovd-pipeline fetch demo", "start"),
-    ("`inspect`", "ovd-pipeline inspect demo --out inspect", "start"),
+    ("`fetch`, cached", "ovd-pipeline fetch demo", "tables"),
+    ("`inspect`", "ovd-pipeline inspect demo --out inspect", "tables"),
     ("`captions`", "ovd-pipeline captions demo --out demo", "import"),
-    ("`captions`, finished already", "ovd-pipeline captions demo --out demo", "start"),
+    ("`captions`, finished already", "ovd-pipeline captions demo --out demo", "tables"),
     ("`shards`", "ovd-pipeline shards demo --out plain", "import"),
-    ("`verify`", "ovd-pipeline verify demo", "checksums demo"),
-    ("`report`", "ovd-pipeline report demo", "start"),
+    ("`verify`", "ovd-pipeline verify demo", "tables"),
+    ("`report`", "ovd-pipeline report demo", "tables"),
     (
         "`train finetune`, 10 steps",
         "ovd-trainer train finetune --shards demo --out train --set steps=10",

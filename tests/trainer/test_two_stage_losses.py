@@ -28,6 +28,7 @@ from ovd_trainer.models.two_stage.heatmap import (
     describe_cells,
     heatmap_targets,
 )
+from ovd_trainer.models.two_stage.model import TwoStageDetector
 from ovd_trainer.models.two_stage.overlap import OverlapProposer
 from ovd_trainer.models.two_stage.regions import box_loss, class_loss, match_regions
 from ovd_trainer.models.two_stage.zero_shot import ZeroShot
@@ -268,6 +269,17 @@ def test_overlap_losses(seed, count):
     found = proposer.losses(dense, one_image(truth, 128), SimpleNamespace(step_images=1))
     expected = np.array([focal, 2 * giou]) / ((len(taken) + 40) / 2)
     assert [each.item() for each in found.values()] == pytest.approx(expected, rel=1e-3)
+
+
+@FEW
+@given(SEEDS, st.sampled_from([1, 5, 20, 500]), st.sampled_from([0.05, 0.5]))
+def test_suppressing_the_best_few_equals_suppressing_all(seed, limit, overlap):
+    torch.manual_seed(seed)
+    boxes, scores = random_boxes(60), torch.rand(60, 7)
+    model = SimpleNamespace(settings=FasterRcnnSettings(nms=overlap, score_threshold=0))
+    alone = [scores[ops.nms(boxes, column, overlap), query] for query, column in enumerate(scores.T)]
+    expected = torch.cat(alone).sort(descending=True).values[:limit]
+    assert TwoStageDetector._suppress(model, boxes, scores, limit).scores.equal(expected)
 
 
 def test_clips_opinion_has_rivals_even_for_one_query():

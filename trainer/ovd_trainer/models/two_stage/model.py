@@ -114,9 +114,17 @@ class TwoStageDetector(DetectionModel):
         return embeddings, deltas, list(map(clip, refined, sizes))
 
     def _suppress(self, boxes: Tensor, scores: Tensor, limit: int) -> Detections:
+        """A box is suppressed only by better ones, so the best few decide it unless too few of them stay."""
         rows, queries = ((scores > self.settings.score_threshold) & has_area(boxes)[:, None]).nonzero().T
-        kept = batched_nms(boxes[rows], scores[rows, queries], queries, self.settings.nms)[:limit]
-        return Detections(boxes[rows[kept]], scores[rows[kept], queries[kept]], queries[kept])
+        values, count = scores[rows, queries], 4 * limit
+        while True:
+            best = values.topk(min(count, len(values))).indices
+            kept = best[
+                batched_nms(boxes[rows[best]], values[best], queries[best], self.settings.nms)[:limit]
+            ]
+            if len(kept) == limit or count >= len(values):
+                return Detections(boxes[rows[kept]], values[kept], queries[kept])
+            count *= 4
 
 
 def _delta_weights(stage: int) -> DeltaWeights:
