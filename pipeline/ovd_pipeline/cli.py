@@ -1,6 +1,8 @@
 """ovd-pipeline. Commands import what they need when they run, so that --help is instant."""
 
+import os
 import re
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -221,4 +223,16 @@ def _parse_part(text: str) -> tuple[int, int]:
 
 
 def main() -> None:
-    run(app)
+    """Having joined a cluster, it ends without taking Ray's client apart.
+
+    That can crash while calls to a lost node are pending, and would turn a finished run into a failed one.
+    """
+    try:
+        run(app)
+    except SystemExit as end:
+        if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+            raise
+        sys.stdout.flush()
+        if isinstance(end.code, str):
+            print(end.code, file=sys.stderr, flush=True)
+        os._exit(1 if isinstance(end.code, str) else end.code or 0)

@@ -82,7 +82,7 @@ class Runner(ExitStack):
     @cached_property
     def _ray(self) -> Any:
         ray = _connect(self.address, wait=bool(self.nodes)) if self.address else _start_local(self)
-        self.callback(ray.shutdown)
+        self.callback(self._dismiss if self.address else ray.shutdown)  # see `cli.main`
         if not _wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) >= self.nodes):
             raise UserError(f"the cluster at {self.address} did not reach {self.nodes} nodes in {PATIENCE} s")
         return ray
@@ -102,6 +102,10 @@ class Runner(ExitStack):
         threads = min(self.threads or (1 if max(cores) <= 4 else 4), max(cores))
         room = (min(node["CPU"] // threads, max(1, node["memory"] // CPU_WORKER_MEMORY)) for node in nodes)
         return Hardware(0, threads, int(sum(room)))
+
+    def _dismiss(self) -> None:
+        while self._idle:
+            self._ray.kill(self._idle.pop())
 
     def run(self, task: Task, units: Sequence[int]) -> None:
         """Finish these units, replacing workers that die, or raise."""
