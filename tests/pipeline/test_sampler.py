@@ -9,6 +9,7 @@ from ovd_pipeline.captioning.phrases import (
     answer_opening,
     ends_sentence,
     is_finished,
+    is_weed,
     naming_pattern,
     repeat_key,
 )
@@ -78,6 +79,10 @@ def test_free_syntax():
 
 def test_weeding_is_a_setting():
     assert caption(Scripted(" in the background."), weed=False) == ["cup in the background."]
+
+
+def test_numbers_are_weeded_with_the_space_that_begins_them():
+    assert all(map(is_weed, ["7", " 10", " ", " \u00bd"])) and not any(map(is_weed, [" ten", ",", "\n"]))
 
 
 def test_each_crop_is_steered_its_own_way_but_never_to_the_implausible():
