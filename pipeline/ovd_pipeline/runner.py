@@ -262,7 +262,7 @@ def _connect(address: str, wait: bool) -> Any:
     import ray
 
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, ignore_reinit_error=True)
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
         raise UserError(f"cannot join the Ray cluster at {address}: {error}") from None
     return ray

@@ -9,7 +9,6 @@ from ovd_pipeline.captioning.phrases import (
     answer_opening,
     ends_sentence,
     is_finished,
-    is_weed,
     naming_pattern,
     repeat_key,
 )
@@ -81,8 +80,10 @@ def test_weeding_is_a_setting():
     assert caption(Scripted(" in the background."), weed=False) == ["cup in the background."]
 
 
-def test_numbers_are_weeded_with_the_space_that_begins_them():
-    assert all(map(is_weed, ["7", " 10", " ", " \u00bd"])) and not any(map(is_weed, [" ten", ",", "\n"]))
+def test_numbers_are_weeded_unless_they_are_in_the_name():
+    assert caption(Scripted(" near 12 red.", " on grass.")) == ["cup on grass."]
+    sampler = Sampler(Scripted(" A 7up on grass.", " A 7up near 12 red."), CaptionSettings(prefix="contains"))
+    assert sampler.caption([Crop("1", "7up", None)]) == [["A 7up on grass."]]
 
 
 def test_each_crop_is_steered_its_own_way_but_never_to_the_implausible():

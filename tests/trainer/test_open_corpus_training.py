@@ -68,14 +68,19 @@ def test_a_resumed_run_is_an_undisturbed_one(inputs, runs, tmp_path, kind):
         )
 
 
-def test_muon_orthogonalises_each_convolutions_step_and_resumes(inputs, tmp_path):
-    muon = "optimizer={kind: muon, weight_decay: 0}"
+def test_muon_takes_torchs_steps_and_resumes(inputs, tmp_path):
+    muon = "optimizer={kind: muon, weight_decay: 0.05}"
     state, _ = first_step(open_recipe("frozen_clip", muon), *inputs, tmp_path)
     weight = state.model.box_head[0][0].weight
-    before, (left, _, right) = weight.detach().clone(), torch.linalg.svd(weight.grad.flatten(1), False)
-    state.optimizer.step(1 / 6)
-    change, polar = (before - weight).flatten(1), left @ right
-    assert (change - polar).norm() < 0.35 * polar.norm() and weight.grad is None
+    before = weight.detach().flatten(1).clone()
+    theirs = before.clone()
+    reference = torch.optim.Muon([theirs], lr=0.6, momentum=0.9, weight_decay=0.05)
+    for _ in range(3):
+        weight.grad = torch.randn_like(weight)
+        theirs.grad = weight.grad.flatten(1)
+        reference.step()
+        state.optimizer.step(0.1)
+    assert (weight.flatten(1) - theirs).norm() < 0.05 * (theirs - before).norm() and weight.grad is None
     for name, steps in (("whole", 3), ("resumed", 1), ("resumed", 3)):
         recipe = open_recipe("frozen_clip", muon, f"steps={steps}")
         train(recipe, inputs[0], Store(tmp_path / name), CPU, others=inputs[1])

@@ -27,8 +27,20 @@ def wants_int8(settings: CaptionSettings, device: torch.device) -> bool:
 
 
 def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch.device) -> Captioner:
-    dtype = choose_dtype(device, "auto" if settings.precision == "int8" else settings.precision)
     in_int8 = wants_int8(settings, device)
+    dtype = choose_dtype(device, "auto" if settings.precision == "int8" else settings.precision)
+    captioner = _load(reference, settings, device, dtype)
+    if in_int8:
+        if not isinstance(captioner, SmolVLM):
+            raise UserError(f"precision=int8 is for SmolVLM and Idefics3, not for '{settings.captioner}'")
+        use_int8(captioner.model)
+        captioner.decoder.head = captioner.model.lm_head
+    return captioner
+
+
+def _load(
+    reference: ModelRef, settings: CaptionSettings, device: torch.device, dtype: torch.dtype
+) -> Captioner:
     if plugin := plugin_parts(reference.name):
         source, class_name = plugin
         defined = runpy.run_path(str(source))
@@ -46,8 +58,6 @@ def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch
         raise UserError(
             f"captioner '{settings.captioner}' cannot be loaded: {str(error).strip()[:300]}"
         ) from None
-    if in_int8:
-        use_int8(model)
     if model.config.model_type in SMOLVLM:
         return SmolVLM(model, processor, settings.prompt)
     if can_share_prompt(model.config):

@@ -20,13 +20,17 @@ _PICTURE_TALK = re.compile(
 )
 # Words that are never sampled. They describe the picture or quote the lettering and numbers that small
 # captioners invent. Left and right go too: they place the object in its crop, and training flips images.
-# A lone space is how many tokenizers begin a number.
 _WEEDS = re.compile(
-    r'.*["\u201c\u201d\d\u00bc-\u00be].*| +| [\'\u2018]| ?(?:blur\w*|backgrounds?|foreground|backdrop)'
+    r'.*["\u201c\u201d].*| [\'\u2018]| ?(?:blur\w*|backgrounds?|foreground|backdrop)'
     r"| (?:focus|unfocused|pixel\w*|images?|left|right|visible|shown|depicted|pictured"
     r"|says?|saying|reads|written|writing|words?|text|letters?|lettering|label+ed|(?:en)?titled?)",
     re.I | re.S,
 )
+_NUMBER = re.compile(r"[\d\u00bc-\u00be]")
+
+
+def has_number(text: str) -> bool:
+    return bool(_NUMBER.search(text))
 
 
 def is_weed(token: str) -> bool:

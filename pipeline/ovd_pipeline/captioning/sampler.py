@@ -15,6 +15,7 @@ import torch
 from ovd_pipeline.captioning.interface import Captioner, Decoding, Request
 from ovd_pipeline.captioning.phrases import (
     answer_opening,
+    has_number,
     is_finished,
     naming_pattern,
     repeat_key,
@@ -25,7 +26,7 @@ from ovd_pipeline.settings import CaptionSettings
 
 OVERSAMPLING = 1.5  # about a quarter of samples overrun the token cap or repeat another
 CHUNK = 32
-PLAUSIBLE = 4.5  # only tokens whose logits are within this of the best can be steered to
+PLAUSIBLE, PENALTY = 4.5, -5.0  # steering pushes logits within the first of the best; others get the second
 
 
 class Crop(NamedTuple):
@@ -51,9 +52,10 @@ class _Collection:
         key = repeat_key(caption)
         if key in self.seen or not is_finished(continuation):
             return False
-        if (self.weed and talks_about_picture(continuation)) or (
-            self.naming and not self.naming.search(caption)
-        ):
+        if self.naming and not self.naming.search(caption):
+            return False
+        beyond_name = self.naming.sub("", continuation) if self.naming else continuation
+        if self.weed and (talks_about_picture(continuation) or has_number(beyond_name)):
             return False
         self.seen.add(key)
         self.captions.append(caption)
@@ -143,7 +145,7 @@ def steer(
     values: torch.Tensor, tokens: torch.Tensor, pushes: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's best logits and their tokens, pushed, and in order again."""
-    pushed = values.float() + torch.where(values > values[:, :1] - PLAUSIBLE, pushes, -5.0)
+    pushed = values.float() + torch.where(values > values[:, :1] - PLAUSIBLE, pushes, PENALTY)
     values, order = pushed.sort(descending=True)
     return values, tokens.gather(1, order)
 

@@ -5,7 +5,7 @@ flat batch of single tokens, and an attention function registered with transform
 to its own ancestors in that tree.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ from torch import nn
 from transformers import AttentionInterface
 
 from ovd_corpus.hardware import can_compile
-from ovd_pipeline.captioning.cpu_layers import attend
 from ovd_pipeline.captioning.cuda_graphs import GraphCache
 
 ATTENTION = "ovdkit_shared_prompt"
+FUSED = nn.functional.scaled_dot_product_attention
 
 
 class Layout(NamedTuple):
@@ -49,7 +49,7 @@ def tree_attention(
     # Query heads that share a key head become extra queries, so that keys are never repeated.
     queries = query[layout.grid].view(crops, lanes, key_heads, -1, size).transpose(1, 2).flatten(2, 3)
     keys, values = module.tree_keys[:crops, :, :length], module.tree_values[:crops, :, :length]
-    mixed = attend(queries, keys, values, mask, scaling)
+    mixed = module.attend(queries, keys, values, mask, scale=scaling)
     return mixed.unflatten(2, (lanes, -1))[layout.owners, :, layout.lanes].flatten(1, 2)[:, None], None
 
 
@@ -62,12 +62,14 @@ class SharedPromptDecoder:
     On a GPU its layers are compiled, and steps are padded to a few shapes, each captured as a CUDA graph.
     """
 
-    def __init__(self, model: Any, head: nn.Module) -> None:
+    def __init__(self, model: Any, head: nn.Module, attend: Callable[..., torch.Tensor] = FUSED) -> None:
         self.model, self.head, self.static = model, head, model.device.type == "cuda"
         model.config._attn_implementation = ATTENTION
         self.attentions = [
             module for module in model.modules() if type(module).__name__.endswith("Attention")
         ]
+        for attention in self.attentions:
+            attention.attend = attend
         self.key_heads = getattr(model.config, "num_key_value_heads", model.config.num_attention_heads)
         self.groups = model.config.num_attention_heads // self.key_heads
         self.crops = self.capacity = 0

@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from ovd_corpus.hardware import can_compile
-from ovd_pipeline.captioning.cpu_layers import tune_for_cpu
+from ovd_pipeline.captioning.cpu_layers import plain_attention, tune_for_cpu
 from ovd_pipeline.captioning.interface import Decoding, Request
 from ovd_pipeline.captioning.pretrained import Pretrained
-from ovd_pipeline.captioning.shared_prompt import SharedPromptDecoder
+from ovd_pipeline.captioning.shared_prompt import FUSED, SharedPromptDecoder
 
 CROPS_PER_VISION_BATCH = {"cpu": 1, "cuda": 64}  # on a CPU, one crop's activations stay in the cache
 
@@ -41,7 +41,8 @@ class SmolVLM(Pretrained):
                 layer.compile()
         elif self.device.type == "cpu":
             tune_for_cpu(model)
-        self.decoder = SharedPromptDecoder(model.model.text_model, model.lm_head)
+        attend = plain_attention if (self.device.type, model.dtype) == ("cpu", torch.bfloat16) else FUSED
+        self.decoder = SharedPromptDecoder(model.model.text_model, model.lm_head, attend)
 
     def prepare(self, crop: Image.Image) -> np.ndarray:
         return np.asarray(crop.resize((self.side, self.side), self.resample))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ovd_pipeline.captioning.phrases import ends_sentence, is_weed
+from ovd_pipeline.captioning.phrases import ends_sentence, has_number, is_weed
 from ovd_pipeline.settings import CaptionSettings
 
 
@@ -21,6 +21,9 @@ class Vocabulary:
         texts = [self.decode([token]) for token in range(self.size)]
         self._is_end = np.isin(np.arange(self.size), end_tokens)
         self._is_break = np.array([not text or "\n" in text for text in texts]) & ~self._is_end
+        # Barring digits would leave "the time is ." So they end a sample, unless it may be writing the name.
+        if settings.weed and settings.prefix != "contains":
+            self._is_break |= np.array([has_number(text) for text in texts]) & ~self._is_end
         may_close = np.array([bool(re.search(r"[.!?\"\u201d)]", text)) for text in texts])
         self.may_end = may_close | self._is_end | self._is_break
 

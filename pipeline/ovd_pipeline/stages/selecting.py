@@ -20,10 +20,8 @@ class ClipSelector:
         self.images = ImageEncoder(model.name, model.revision, device)
         self.texts = TextEncoder.load(model.name, model.revision, device)
         self.class_means = read_array(context.ledger.out, context.ledger.scratch(CLASS_MEANS))
-        self.size, self.tokens = (
-            vocabulary.size,
-            torch.tensor(list(vocabulary.words), dtype=torch.long, device=device),
-        )
+        self.size = vocabulary.size
+        self.tokens = torch.tensor(list(vocabulary.words), dtype=torch.long, device=device)
         self.words = torch.from_numpy(self.texts.encode(list(vocabulary.words.values()))).to(device)
 
     def caption(

@@ -61,7 +61,9 @@ class Labeller:
     def __init__(self, shards: ShardSet, settings: LabelSettings, seed: int) -> None:
         _check_captions(shards, settings)
         self.settings, self.seed = settings, seed
-        self.best_first = shards.manifest.settings.get("select") == "clip"  # otherwise the shortest are first
+        self.best_first = (
+            shards.manifest.settings.get("select") == "clip"
+        )  # otherwise as they ended: shortest first
         self.names = [each.name for each in shards.classes]
         self.prompts = shards.prompts(settings.mean_prompt)
         if settings.ensemble_prompts:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ovd_trainer.models.base import DetectionModel
 from ovd_trainer.recipe import OptimizerSettings
+from ovd_trainer.training.muon import Muon
 
 MUON_FACTOR = 6.0  # its rate, as a multiple of that of AdamW, which takes the other parameters
 MUON_LEAST_SIDE = 32  # narrower matrices read pixels or give outputs
@@ -25,33 +26,32 @@ class Optimizer:
     def __init__(self, model: DetectionModel, settings: OptimizerSettings) -> None:
         self.settings = settings
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        # Muon takes only matrices, so it is given views of the convolutions' weights.
-        self.views = {
-            name: _as_matrix(each.detach(), each)
-            for name, each in self.parameters.items()
-            if settings.kind == "muon" and each.ndim > 1 and min(each.shape[:2]) >= MUON_LEAST_SIDE
-        }
 
-        def groups(tensors: dict[str, Any], scale: float = 1.0) -> list[dict[str, Any]]:
+        def groups(names: list[str], scale: float = 1.0) -> list[dict[str, Any]]:
             return [
                 {
-                    "params": [tensors[name] for name in tensors if model.is_slow(name) == slow],
+                    "params": [self.parameters[name] for name in names if model.is_slow(name) == slow],
                     "factor": factor,
                 }
                 for slow, factor in ((False, scale), (True, scale * settings.slow_lr_factor))
             ]
 
-        decay, momentum = settings.weight_decay, settings.momentum
-        others = groups({name: each for name, each in self.parameters.items() if name not in self.views})
-        self.inner: list[torch.optim.Optimizer] = [
-            torch.optim.SGD(others, momentum=momentum, weight_decay=decay)
+        hidden = [
+            name
+            for name, each in self.parameters.items()
+            if settings.kind == "muon" and each.ndim > 1 and min(each.shape[:2]) >= MUON_LEAST_SIDE
+        ]
+        others, decay = (
+            groups([name for name in self.parameters if name not in hidden]),
+            settings.weight_decay,
+        )
+        usual = (
+            torch.optim.SGD(others, momentum=settings.momentum, weight_decay=decay)
             if settings.kind == "sgd"
             else torch.optim.AdamW(others, weight_decay=decay, fused=True)
-        ]
-        if self.views:
-            self.inner.append(
-                torch.optim.Muon(groups(self.views, MUON_FACTOR), momentum=momentum, weight_decay=decay)
-            )
+        )
+        self.inner = usual, Muon(groups(hidden, MUON_FACTOR), settings.momentum, decay)
+        self.state = self.inner[1].state = usual.state  # one table for both, by parameter
 
     def clip(self) -> Tensor:
         """Clip the gradients, and return the norm that they had."""
@@ -64,12 +64,6 @@ class Optimizer:
         return norm
 
     def step(self, rate: float) -> None:
-        for name, view in self.views.items():
-            parameter = self.parameters[name]
-            view.grad, parameter.grad = (
-                None if parameter.grad is None else _as_matrix(parameter.grad, parameter),
-                None,
-            )
         for optimizer in self.inner:
             for group in optimizer.param_groups:
                 group["lr"] = rate * group["factor"]
@@ -77,22 +71,13 @@ class Optimizer:
             optimizer.zero_grad()
 
     def tensors(self) -> dict[str, Tensor]:
-        states = {name: self._state(name)[1] for name in self.parameters}
+        states = {name: self.state.get(each, {}) for name, each in self.parameters.items()}
         return {f"{name}/{kind}": value for name, state in states.items() for kind, value in state.items()}
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         for key, value in tensors.items():
             name, kind = key.split("/")
-            parameter, state = self._state(name)
+            parameter = self.parameters[name]
             # Fused kernels need each state laid out in memory like its parameter, which may be channels last.
             like = parameter.new_empty(()) if kind == "step" else torch.empty_like(parameter)
-            state[kind] = like.copy_(value)
-
-    def _state(self, name: str) -> tuple[Tensor, dict[str, Tensor]]:
-        parameter = self.views.get(name, self.parameters[name])
-        return parameter, self.inner[name in self.views].state[parameter]
-
-
-def _as_matrix(tensor: Tensor, parameter: Tensor) -> Tensor:
-    """With its columns in the order in which the parameter is stored, so that the parameter's is a view."""
-    return (tensor if parameter.is_contiguous() else tensor.movedim(1, -1)).flatten(1)
+            self.state[parameter][kind] = like.copy_(value)

@@ -72,7 +72,7 @@ def open_state(
 ) -> State:
     """The state in `out` if there is one; otherwise a new one, from `init` or a pretrained backbone."""
     _check_encoder(recipe, shards)
-    if not shards.manifest.counts.get("objects"):
+    if not (shards.manifest.counts.get("objects") and any(each.object_count for each in shards.classes)):
         raise UserError(f"{shards.url} has no boxes to train on. Image-caption shards go to --caption-shards")
     labeller = Labeller(shards, recipe.labels, recipe.seed)
     negatives = Negatives(recipe.negatives, labeller, shards.classes, recipe.seed)

@@ -28,7 +28,8 @@ from ovd_trainer.models.two_stage.resnet import attention_pool, fold_norms
 from ovd_trainer.models.two_stage.zero_shot import ZeroShot
 from ovd_trainer.recipe import FrozenClipSettings, GoatSettings
 
-BOX_SIDE, CLIP_SIDE, CLIP_STRIDE = 7, 4, 32
+BOX_SIDE, CLIP_SIDE = 7, 4  # cells that a region is pooled to, for the box head and for CLIP
+CLIP_STRIDE = 32
 CONTEXT = 1.4  # the box head sees this much more than a region, to find edges that lie outside it
 FOURTH_LEVEL_SIDE = 96  # pixels
 NEAR_IOU = 0.35  # a region learns to move to an object from this overlap
@@ -85,7 +86,8 @@ class FrozenClip(TwoStageDetector):
             jittered = clip(decode(JITTER * torch.randn_like(objects), objects, DELTA_WEIGHTS), sizes[image])
             proposals[image] = proposals[image]._replace(boxes=torch.cat([proposals[image].boxes, jittered]))
         regions = sample_regions(proposals, batch, settings, NEAR_IOU)
-        near, (logits, moved) = match_regions(regions, batch.boxes, NEAR_IOU), self._refine(maps, regions)
+        logits, moved = self._refine(maps, regions)
+        near = match_regions(regions, batch.boxes, NEAR_IOU)
         wanted = batch.boxes[near.images, near.objects]
         misplaced = generalized_box_iou_loss(moved[near.foreground], wanted[near.foreground], "sum")
 
@@ -93,9 +95,8 @@ class FrozenClip(TwoStageDetector):
         overlaps = torch.cat(
             [box_iou(*pair).nan_to_num().amax(dim=1) for pair in zip(regions, batch.boxes, strict=True)]
         )
-        misjudged = F.binary_cross_entropy_with_logits(
-            logits, (2 * overlaps - 0.5).clamp(0, 1), reduction="sum"
-        )
+        quality = (2 * overlaps - 0.5).clamp(0, 1)  # rises around the overlap of 0.5 that counts as a hit
+        misjudged = F.binary_cross_entropy_with_logits(logits, quality, reduction="sum")
         embeddings, _ = self.describe(maps, with_image_numbers(regions), 0)
         matched = match_regions(regions, batch.boxes, self.stage_ious[0])
         return self.proposer.losses(dense, batch, vocabulary) | {
@@ -111,10 +112,8 @@ class FrozenClip(TwoStageDetector):
     def classify(
         self, maps: Maps, proposals: list[Proposals], sizes: Tensor, texts: Tensor
     ) -> tuple[list[Tensor], Tensor]:
-        regions, objectness = (
-            [each.boxes for each in proposals],
-            torch.cat([each.scores for each in proposals]),
-        )
+        regions = [each.boxes for each in proposals]
+        objectness = torch.cat([each.scores for each in proposals])
         embeddings = self._embed(maps, with_image_numbers(regions))
         learnt = self.logits(self._adapt(embeddings), texts).sigmoid()
         return regions, (self.zero_shot(learnt, embeddings, texts) * objectness[:, None]).sqrt()
@@ -124,10 +123,8 @@ class FrozenClip(TwoStageDetector):
         self, maps: Maps, images: Images, limits: tuple[int, int], queries: Tensor | None = None
     ) -> list[Proposals]:
         first = super()._propose(maps, images, limits, queries)
-        counts, (logits, moved) = (
-            [len(each.boxes) for each in first],
-            self._refine(maps, [each.boxes for each in first]),
-        )
+        counts = [len(each.boxes) for each in first]
+        logits, moved = self._refine(maps, [each.boxes for each in first])
         scores = logits.sigmoid() * torch.cat([each.scores for each in first])
         ranked = (each.sort(descending=True) for each in scores.split(counts))
         return [
