@@ -16,6 +16,7 @@ from torchvision.models.detection._utils import BoxCoder, Matcher
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.captions import Captions
 from ovd_trainer.data.negatives import Vocabulary
+from ovd_trainer.models import build_model
 from ovd_trainer.models.base import text_similarity
 from ovd_trainer.models.open_corpus import Goat
 from ovd_trainer.models.two_stage import boxes as box_ops
@@ -290,6 +291,14 @@ def test_clips_opinion_has_rivals_even_for_one_query():
     zero_shot.remember(cat[None].numpy(), torch.stack([cat, wall]).numpy())
     region, head = F.normalize(torch.tensor([[1, 1.01, 0.99]])), torch.tensor([[0.3, 0.6]])
     opinion = (50 * region[0]).softmax(dim=0)
-    expected = torch.stack([(0.3 * opinion[0]).sqrt(), opinion[1]])
+    expected = torch.stack([(0.3 * opinion[0]).sqrt(), opinion[1] * 0.7**2])
     torch.testing.assert_close(zero_shot(head, region, 0.9 * torch.stack([cat, dog]))[0], expected)
-    torch.testing.assert_close(zero_shot(head[:, 1:], region, dog[None])[0], expected[1:])
+    torch.testing.assert_close(zero_shot(head[:, 1:], region, dog[None])[0], opinion[1:2])
+
+
+def test_a_box_nested_with_a_better_one_scores_less():
+    boxes = torch.tensor([[0.0, 0, 100, 100], [10, 10, 30, 30], [90, 90, 130, 130], [50, 50, 70, 70]])
+    scores = torch.tensor([[0.9, 0], [0.8, 0], [0.7, 0], [0, 0.6]])
+    found = build_model(open_recipe("frozen_clip"), WIDTH)._suppress(boxes, scores, 9)
+    assert found.scores.tolist() == pytest.approx([0.9, 0.7, 0.6, 0.48])
+    assert found.boxes.equal(boxes[[0, 2, 3, 1]]) and found.queries.tolist() == [0, 0, 1, 0]

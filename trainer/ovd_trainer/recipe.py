@@ -74,7 +74,7 @@ class FrozenClipSettings(TwoStageSettings, frozen=True, tag_field="kind", tag="f
     regions: Positive = 48
     foreground_share: Overlap = 0.6
     logit_bias: float = -14.0  # CLIP's cosines lie around 0.2
-    score_threshold: Rate = 0.02
+    score_threshold: Rate = 0.005
     width: Width = 128
     head_width: Positive = 256
     # CLIP's share of a score, in a geometric mean with the trained classifier's.

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_iou, generalized_box_iou_loss
+from torchvision.ops import box_area, box_iou, generalized_box_iou_loss
 
 from ovd_manifests.errors import UserError
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.models.backbones import STAGES, ClipBackbone, build_backbone
-from ovd_trainer.models.base import Proposals, full_precision
+from ovd_trainer.models.base import Detections, Proposals, full_precision
 from ovd_trainer.models.open_corpus import build_goat
 from ovd_trainer.models.two_stage.boxes import (
     around,
@@ -34,6 +34,7 @@ CONTEXT = 1.4  # the box head sees this much more than a region, to find edges t
 FOURTH_LEVEL_SIDE = 96  # pixels
 NEAR_IOU = 0.35  # a region learns to move to an object from this overlap
 DELTA_WEIGHTS, JITTER = (5.0, 2.5), 0.6  # objects, moved by random deltas of this size, are regions too
+NESTED_SHARE, NESTED_FACTOR = 0.8, 0.6  # of the smaller box within the other; for the score of the worse
 BOX_WEIGHT, ADAPTER_SCALE = 4.0, 1 / 32
 
 
@@ -117,6 +118,17 @@ class FrozenClip(TwoStageDetector):
         embeddings = self._embed(maps, with_image_numbers(regions))
         learnt = self.logits(self._adapt(embeddings), texts).sigmoid()
         return regions, (self.zero_shot(learnt, embeddings, texts) * objectness[:, None]).sqrt()
+
+    def _suppress(self, boxes: Tensor, scores: Tensor, limit: int) -> Detections:
+        """CLIP likes a part of an object, or its surroundings, as much as the object. These score less."""
+        boxes, scores, queries, _ = super()._suppress(boxes, scores, limit)
+        sides = boxes[:, None, 2:].minimum(boxes[:, 2:]) - boxes[:, None, :2].maximum(boxes[:, :2])
+        nested = sides.clamp(min=0).prod(dim=-1) > NESTED_SHARE * box_area(boxes)[:, None].minimum(
+            box_area(boxes)
+        )
+        is_echo = (nested & (queries[:, None] == queries)).tril(-1).any(dim=1)
+        scores, order = torch.where(is_echo, NESTED_FACTOR * scores, scores).sort(descending=True)
+        return Detections(boxes[order], scores, queries[order])
 
     @torch.no_grad()
     def _propose(

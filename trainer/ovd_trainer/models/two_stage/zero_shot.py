@@ -47,4 +47,6 @@ class ZeroShot(nn.Module):
             ]
             was_trained = (same & self.is_trained).any(dim=1)
             share = torch.where(was_trained, self.settings.trained_share, self.settings.novel_share)
-            return probabilities ** (1 - share) * opinion**share
+            # CLIP sees a tie in any box around someone who wears one; the classifier knows a person.
+            unclaimed = 1 - (probabilities * was_trained).amax(dim=1, keepdim=True) * ~was_trained
+            return probabilities ** (1 - share) * opinion**share * unclaimed**2
