@@ -16,7 +16,10 @@ from ovd_pipeline.captioning.sampler import Crop, Sampler, draw_tokens, top_k
 from ovd_pipeline.settings import CaptionSettings
 from tests.tiny_models import WORDS, tiny_tokenizer
 
-TOKENIZER = tiny_tokenizer(["<end>", "<pad>"], WORDS + " A Two On of in at that with the picture background")
+TOKENIZER = tiny_tokenizer(
+    ["<end>", "<pad>"],
+    WORDS + " A Two On It St Paul a is cup cups cupboard of in at that with the picture background",
+)
 
 
 class Scripted:

@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     lanes: torch.Tensor  # [rows]: its place among that crop's rows
     columns: torch.Tensor  # [rows]: where its key and value go in the crop's cache
     grid: torch.Tensor  # [crops, lanes]: the row in each place; any row where the place is empty
+    live: torch.Tensor | None = None  # the crops that the grid has, if not all from the first
 
 
 def tree_attention(
@@ -48,9 +49,11 @@ def tree_attention(
     module.tree_values[layout.owners, :, layout.columns] = value[:, :, 0]
     # Query heads that share a key head become extra queries, so that keys are never repeated.
     queries = query[layout.grid].view(crops, lanes, key_heads, -1, size).transpose(1, 2).flatten(2, 3)
-    keys, values = module.tree_keys[:crops, :, :length], module.tree_values[:crops, :, :length]
+    live = slice(crops) if layout.live is None else layout.live
+    places = layout.owners if layout.live is None else torch.searchsorted(layout.live, layout.owners)
+    keys, values = module.tree_keys[live, :, :length], module.tree_values[live, :, :length]
     mixed = module.attend(queries, keys, values, mask, scale=scaling)
-    return mixed.unflatten(2, (lanes, -1))[layout.owners, :, layout.lanes].flatten(1, 2)[:, None], None
+    return mixed.unflatten(2, (lanes, -1))[places, :, layout.lanes].flatten(1, 2)[:, None], None
 
 
 AttentionInterface.register(ATTENTION, tree_attention)
@@ -117,8 +120,10 @@ class SharedPromptDecoder:
         rows = np.stack([parents, tokens, positions, owners, lanes, columns])
         length = int(columns.max()) + 1
         if not self.static:
-            grid = _grid(owners, lanes, int(owners[-1]) + 1, int(lanes.max()) + 1)
-            return self._step(length, self._tensor(rows), self._tensor(grid))
+            live, places = np.unique(owners, return_inverse=True)
+            grid = self._tensor(_grid(places, lanes, len(live), int(lanes.max()) + 1))
+            has_gaps = len(live) <= live[-1]
+            return self._step(length, self._tensor(rows), grid, self._tensor(live) if has_gaps else None)
         length = min(self.capacity, _round_up(length, 128))
         rows = np.pad(rows, ((0, 0), (0, min(len(self.visible), _row_bucket(count)) - count)))
         rows[5, count:] = self.capacity - 1  # padding rows write to a column that no real row uses
@@ -129,11 +134,13 @@ class SharedPromptDecoder:
         key = length, rows.shape, grid.shape
         return self.graphs.run(key, partial(self._step, length), inputs, state=self.visible)[:count]
 
-    def _step(self, length: int, rows: torch.Tensor, grid: torch.Tensor) -> torch.Tensor:
+    def _step(
+        self, length: int, rows: torch.Tensor, grid: torch.Tensor, live: torch.Tensor | None = None
+    ) -> torch.Tensor:
         parents, tokens, positions, owners, lanes, columns = rows.unbind()
         self.visible[: len(parents)] = self.visible[parents].scatter_(1, columns[:, None], True)
         embeddings = self.model.get_input_embeddings()(tokens)
-        layout = Layout(owners, lanes, columns, grid)
+        layout = Layout(owners, lanes, columns, grid, live)
         return self.head(self._forward(embeddings, positions, layout, self.visible[:, :length][grid]))
 
     def _forward(

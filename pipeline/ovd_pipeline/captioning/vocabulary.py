@@ -21,14 +21,15 @@ class Vocabulary:
         texts = [self.decode([token]) for token in range(self.size)]
         self._is_end = np.isin(np.arange(self.size), end_tokens)
         self._is_break = np.array([not text or "\n" in text for text in texts]) & ~self._is_end
-        # Barring digits would leave "the time is ." So they end a sample, unless it may be writing the name.
-        if settings.weed and settings.prefix != "contains":
-            self._is_break |= np.array([has_number(text) for text in texts]) & ~self._is_end
         may_close = np.array([bool(re.search(r"[.!?\"\u201d)]", text)) for text in texts])
         self.may_end = may_close | self._is_end | self._is_break
 
         self.words = {token: text[1:] for token, text in enumerate(texts) if re.fullmatch(" [a-z]{3,}", text)}
-        self.barred = [token for token, text in enumerate(texts) if settings.weed and is_weed(text)]
+        # Many tokenizers begin a number with a lone space. Free syntax needs both, to write "mp3 player".
+        numbers = [settings.prefix != "contains" and (text == " " or has_number(text)) for text in texts]
+        self.barred = [
+            token for token, text in enumerate(texts) if settings.weed and (is_weed(text) or numbers[token])
+        ]
         # The name must stay a word of its own: "cup" may not grow into "cupcake".
         opener = re.compile(r" \w|,$" if settings.prefix == "name" else r" ?\w")
         cannot_open = [token for token, text in enumerate(texts) if not opener.match(text)]
