@@ -25,11 +25,11 @@ def run(data: Path) -> Iterator[Result]:
             yield Result(title, OBJECTS / seconds, f"objects/s, {gigabytes:.2f} GB", "the ceiling", ceiling())
         write_boxes(folder / "names.json", paths, 270, 80_000)
         (folder / "data").symlink_to(data.resolve())
-        distil = "ovd-pipeline train-captioner --captions-from captions-1 "
+        distil = "ovd-pipeline train-captioner --captions-from captions-1 --limit 50 "
         distil += "--set image_encoder=RN50 --set language_model=distilbert/distilgpt2 "
         distil += "--set epochs=1 --set warmup_epochs=0.1 --set batch=32"
         rows = [
-            ("`train-captioner` on 3,200 captions", distil, "import"),
+            ("`train-captioner` on 800 captions", distil, "import"),
             ("`shards`, 80,000 classes", f"ovd-pipeline shards names.json {images} --out names", "import"),
             ("`report` on those", "ovd-pipeline report names", "json names.json"),
         ]
