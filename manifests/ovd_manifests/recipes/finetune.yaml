@@ -1,7 +1,7 @@
 # For a thousand images and no cluster: frozen CLIP RN50 names the regions that two small heads find.
 # Pseudo captions are used if the shards have them.
 text_encoder: RN50
-steps: 3000
+steps: 1000
 batch: 2
 model:
   kind: frozen_clip
