@@ -121,9 +121,9 @@ class SharedPromptDecoder:
         length = int(columns.max()) + 1
         if not self.static:
             live, places = np.unique(owners, return_inverse=True)
-            grid = self._tensor(_grid(places, lanes, len(live), int(lanes.max()) + 1))
-            has_gaps = len(live) <= live[-1]
-            return self._step(length, self._tensor(rows), grid, self._tensor(live) if has_gaps else None)
+            grid = _grid(places, lanes, len(live), int(lanes.max()) + 1)
+            gapped = self._tensor(live) if len(live) <= live[-1] else None
+            return self._step(length, self._tensor(rows), self._tensor(grid), gapped)
         length = min(self.capacity, _round_up(length, 128))
         rows = np.pad(rows, ((0, 0), (0, min(len(self.visible), _row_bucket(count)) - count)))
         rows[5, count:] = self.capacity - 1  # padding rows write to a column that no real row uses
