@@ -66,7 +66,10 @@ def test_inspect_draws_the_demo(tmp_path):
 def test_make_keeps_a_path_as_it_is():
     path = "my $(data)/it's `here`; x.json"
     command = subprocess.run(
-        ["make", "-n", "captions", f"DATASET={path}"], cwd=ROOT, capture_output=True, text=True
+        ["make", "--no-print-directory", "-n", "captions", f"DATASET={path}"],
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
     )
     line = command.stdout.strip().splitlines()[-1].replace(".venv/bin/ovd-pipeline", "printf '%s\\n'")
     assert subprocess.run(["sh", "-c", line], capture_output=True, text=True).stdout.splitlines()[1] == path

@@ -132,13 +132,14 @@ def test_every_parameter_meant_to_train_gets_a_gradient(shards, tmp_path, backbo
         assert moves != name.removeprefix("backbone.body.").startswith(prefixes), name
 
 
-@pytest.mark.parametrize("any_boxes", [True, False])
-def test_images_without_boxes_train_as_background(tmp_path, any_boxes):
+def test_images_without_boxes_train_as_background_unless_all_are(tmp_path):
     records = random_records(40)
-    shards = write_shards(tmp_path / "shards", records[:any_boxes] + records[4::5])
+    with pytest.raises(UserError, match="has no boxes to train on"):
+        take_steps(tiny_recipe("batch=1"), write_shards(tmp_path / "none", records[4::5]), tmp_path, 3)
+    shards = write_shards(tmp_path / "shards", records[:1] + records[4::5])
     state, losses = take_steps(tiny_recipe("batch=1"), shards, tmp_path, 3)
     background = next(each for each in losses if each["l1"] == 0)
-    assert background["proposal_class"] > 0 and (background["class"] > 0) == any_boxes
+    assert background["proposal_class"] > 0 and background["class"] > 0
     assert all(each.grad is not None and each.grad.isfinite().all() for each in state.model.parameters())
 
 
