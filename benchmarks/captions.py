@@ -57,9 +57,11 @@ def item_dataset(items: list[Item], folder: Path, overrides: Sequence[str]) -> S
     return load_dataset(str(folder / "boxes.json"), overrides=overrides, options=options).spec
 
 
-def pipeline_captions(items: list[Item], overrides: Sequence[str]) -> tuple[list[list[str]], float]:
+def pipeline_captions(
+    items: list[Item], overrides: Sequence[str], runner: RateRunner
+) -> tuple[list[list[str]], float]:
     """The items' captions and the objects/s, from the job that `ovd-pipeline captions` runs."""
-    with tempfile.TemporaryDirectory() as folder, RateRunner() as runner:
+    with tempfile.TemporaryDirectory() as folder:
         run_job(
             item_dataset(items, Path(folder), overrides), Store(f"{folder}/out"), runner, with_captions=True
         )
@@ -116,10 +118,11 @@ def run(data: Path) -> Iterator[Result]:
     batches = (8, 8, 16, 32, 64, 128) if on_gpu else (1, 3, 4, 8, 16)  # the first warms up
     items = choose_items(data, 1024 if on_gpu else 8)
     units = [f"unit_objects={len(items) // 4}"] if on_gpu else []
-    ours, rate = pipeline_captions(items, units)
-    alike = rate
-    if wants_int8(CaptionSettings(), default_device()):
-        alike = pipeline_captions(items[:32], [f"precision={precision}"])[1]
+    with RateRunner() as runner:  # a process can start Ray only once, since Ray keeps its first token
+        ours, rate = pipeline_captions(items, units, runner)
+        alike = rate
+        if wants_int8(CaptionSettings(), default_device()):
+            alike = pipeline_captions(items[:32], [f"precision={precision}"], runner)[1]
 
     torch.manual_seed(0)
     generate, theirs, rates = Generate(), [], {}
@@ -130,14 +133,14 @@ def run(data: Path) -> Iterator[Result]:
     best = max(rates, key=rates.__getitem__)
     yield Result(f"Captioning in {precision}", alike, "objects/s", f"`generate`, batch {best}", rates[best])
     others = {f"`generate`, batch {best}": rates[best], "the matrix-product ceiling": ceiling()}
+    yield from (Result("Captioning by default", rate, "objects/s", *other) for other in others.items())
     static = partial(generate, items[:best], cache_implementation="static")
-    others["`generate`, static cache"] = best / min(timed(static)[1] for _ in range(1 + on_gpu))
-    if shutil.which(llama_cpp.SERVER):
-        for kind in ("Q8_0", "F32"):
-            with llama_cpp.served(generate.plain, generate.vocabulary.barred, kind) as caption:
-                others[f"llama.cpp, {kind}"] = 4 / timed(partial(caption, items[:4]))[1]
-    for name, other in others.items():
-        yield Result("Captioning by default", rate, "objects/s", name, other)
+    fastest = best / min(timed(static)[1] for _ in range(1 + on_gpu))
+    yield Result("Captioning by default", rate, "objects/s", "`generate`, static cache", fastest)
+    for kind in ("Q8_0", "F32") if shutil.which(llama_cpp.SERVER) else ():
+        with llama_cpp.served(generate.plain, generate.vocabulary.barred, kind) as caption:
+            other = 2 / timed(partial(caption, items[:2]))[1]
+        yield Result("Captioning by default", rate, "objects/s", f"llama.cpp, {kind}", other)
 
     judge = Judge(items[: len(theirs)])
     own, other = judge.scores(ours[: len(theirs)]), judge.scores(theirs)
