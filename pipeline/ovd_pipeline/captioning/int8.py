@@ -8,6 +8,7 @@ scale: it more than halves the error.
 from functools import cache
 
 import torch
+from scipy.linalg import hadamard
 from torch import Tensor, nn
 
 BLOCK = 64  # channels rotated together
@@ -16,10 +17,7 @@ ZERO = 128  # oneDNN is fast only on unsigned activations
 
 @cache
 def _hadamard(dtype: torch.dtype) -> Tensor:
-    matrix = torch.ones(1, 1)
-    while len(matrix) < BLOCK:
-        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
-    return (matrix / BLOCK**0.5).to(dtype)
+    return torch.tensor(hadamard(BLOCK) / BLOCK**0.5, dtype=dtype)
 
 
 def _rotate(rows: Tensor) -> tuple[Tensor, Tensor]:

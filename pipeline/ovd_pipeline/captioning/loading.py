@@ -9,7 +9,6 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import ModelRef
 from ovd_pipeline.captioning.chat import ChatCaptioner, can_share_prompt
 from ovd_pipeline.captioning.files import SMOLVLM, STYLE_CONFIG, captioner_folder, plugin_parts
-from ovd_pipeline.captioning.int8 import use_int8
 from ovd_pipeline.captioning.interface import Captioner
 from ovd_pipeline.captioning.pretrained import load_model
 from ovd_pipeline.captioning.smolvlm import SmolVLM
@@ -33,8 +32,7 @@ def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch
     if in_int8:
         if not isinstance(captioner, SmolVLM):
             raise UserError(f"precision=int8 is for SmolVLM and Idefics3, not for '{settings.captioner}'")
-        use_int8(captioner.model)
-        captioner.decoder.head = captioner.model.lm_head
+        captioner.quantise()
     return captioner
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from ovd_corpus.hardware import can_compile
 from ovd_pipeline.captioning.cpu_layers import plain_attention, tune_for_cpu
+from ovd_pipeline.captioning.int8 import use_int8
 from ovd_pipeline.captioning.interface import Decoding, Request
 from ovd_pipeline.captioning.pretrained import Pretrained
 from ovd_pipeline.captioning.shared_prompt import FUSED, SharedPromptDecoder
@@ -43,6 +44,10 @@ class SmolVLM(Pretrained):
             tune_for_cpu(model)
         attend = plain_attention if (self.device.type, model.dtype) == ("cpu", torch.bfloat16) else FUSED
         self.decoder = SharedPromptDecoder(model.model.text_model, model.lm_head, attend)
+
+    def quantise(self) -> None:
+        use_int8(self.model)
+        self.decoder.head = self.model.lm_head
 
     def prepare(self, crop: Image.Image) -> np.ndarray:
         return np.asarray(crop.resize((self.side, self.side), self.resample))
