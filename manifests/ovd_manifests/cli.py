@@ -1,11 +1,15 @@
 """What both command-line programs share."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
 import typer
 
 from ovd_manifests.errors import UserError
+
+GC_THRESHOLD = 50_000  # objects. At its default, Python collects hundreds of times while importing torch
 
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change any setting; repeatable.")
@@ -24,6 +28,8 @@ def new_app(description: str) -> typer.Typer:
 
 def run(app: typer.Typer) -> None:
     """Run a program, showing users' mistakes and refusals by the system as one short message."""
+    gc.set_threshold(GC_THRESHOLD)
+    atexit.register(gc.freeze)  # or the interpreter would search every module for garbage as it ends
     try:
         app()
     except (UserError, OSError) as error:

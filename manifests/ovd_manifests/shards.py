@@ -7,6 +7,7 @@ captions' embeddings (`npy`: float16 unit vectors, in the order of `records.all_
 import io
 import tarfile
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import BinaryIO, NamedTuple
 
 import msgspec
@@ -50,20 +51,28 @@ def write_shard(file: BinaryIO, number: int, samples: Iterable[Sample]) -> None:
 
 def read_shard(store: Store, name: str, images: int) -> Iterator[Sample]:
     """Stream a shard that the manifest says holds this many images."""
-    from webdataset.tariterators import group_by_keys, tar_file_expander
-
     count = 0
     with store.open(name) as file:
         try:
-            for members in group_by_keys(tar_file_expander([{"url": name, "stream": file}])):
+            for _, files in groupby(_members(file), lambda member: member[0]):
+                members = {extension: data for _, extension, data in files}
                 record, embeddings = _RECORD.decode(members.pop("json")), parse_array(members.pop("npy"))
-                (image,) = (data for key, data in members.items() if not key.startswith("__"))
+                (image,) = members.values()
                 count += 1
                 yield Sample(image, record, embeddings)
         except (tarfile.TarError, KeyError, ValueError, EOFError) as error:
             raise UserError(f"{store.show(name)} is truncated or damaged after {count} images") from error
     if count != images:
         raise UserError(f"{store.show(name)} is truncated or damaged: {count} images instead of {images}")
+
+
+def _members(file: BinaryIO) -> Iterator[tuple[str, str, bytes]]:
+    """Keys, extensions and contents. webdataset's own reader would take seconds to import torch."""
+    with tarfile.open(fileobj=file, mode="r|", bufsize=1 << 16) as tar:
+        for member in tar:
+            if content := tar.extractfile(member):
+                key, _, extension = member.name.rpartition(".")
+                yield key, extension, content.read()
 
 
 def _extension(image: bytes) -> str:

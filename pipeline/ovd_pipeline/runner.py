@@ -20,6 +20,7 @@ from typing import Any
 from joblib import cpu_count
 from tqdm import tqdm
 
+from ovd_manifests.cli import GC_THRESHOLD
 from ovd_manifests.errors import UserError
 from ovd_pipeline.task import Hardware, Stage, Task
 
@@ -43,6 +44,7 @@ class _Worker:
 
     def __init__(self) -> None:
         os.environ["HOME"] = os.environ.get("OVD_HOME", str(Path.home()))  # for model caches and credentials
+        gc.set_threshold(GC_THRESHOLD)
         self.stage: Stage | None = None
 
     def ping(self) -> None:
