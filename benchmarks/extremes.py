@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.captions import ceiling
+from benchmarks.ceiling import ceiling
 from benchmarks.commands import measure, time_commands, write_boxes
 from benchmarks.measure import Result
 
-OBJECTS = 200
+OBJECTS = 200  # to caption
 
 
 def run(data: Path) -> Iterator[Result]:

@@ -14,6 +14,9 @@ class Result(NamedTuple):
     baseline: str = ""
     baseline_value: float | None = None
 
+    def beside(self, baseline: str, value: float) -> "Result":
+        return self._replace(baseline=baseline, baseline_value=value)
+
 
 def timed(function: Callable[[], T]) -> tuple[T, float]:
     """The function's result and the seconds it took, the GPU's work included."""

@@ -45,6 +45,21 @@ def choose_items(data: Path, groups: int | None, split: str = "train2017", size:
     return [item for group in chosen for item in group]
 
 
+def write_items(items: list[Item], folder: Path) -> Path:
+    """The items, in order, as a COCO-style file."""
+    content = {
+        "images": [{"id": at, "file_name": item.path.name} for at, item in enumerate(items)],
+        "categories": [{"id": name, "name": name} for name in sorted({item.name for item in items})],
+        "annotations": [
+            {"id": item.key, "image_id": at, "category_id": item.name, "bbox": item.box}
+            for at, item in enumerate(items)
+        ],
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "boxes.json").write_text(json.dumps(content))
+    return folder / "boxes.json"
+
+
 class Judge:
     """A CLIP that no captioner or selection uses. It sees every crop with the usual margin."""
 

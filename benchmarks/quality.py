@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 import torch
 import typer
 
-from benchmarks.captions import item_dataset
-from benchmarks.own_crop import GROUP, Judge, choose_items
+from benchmarks.own_crop import GROUP, Judge, choose_items, write_items
 from ovd_manifests.captions import captions_name
 from ovd_manifests.store import Store
 from ovd_pipeline import class_means
+from ovd_pipeline.datasets.spec import load_dataset
 from ovd_pipeline.job import run_job
 from ovd_pipeline.task import Hardware, Task
 
@@ -63,7 +63,8 @@ def main(
         if item.key not in judged and item.name in names and seen[item.name] < GROUP:
             items.append(item)
             seen[item.name] += 1
-    spec = item_dataset(items, out, [*(overrides or ()), f"unit_objects={UNIT}"])
+    overrides, options = [*(overrides or ()), f"unit_objects={UNIT}"], {"images": [str(items[0].path.parent)]}
+    spec = load_dataset(str(write_items(items, out)), overrides=overrides, options=options).spec
     with mock.patch.object(class_means, "choose_references", lambda *_: np.arange(POOL, len(items))):
         try:
             run_job(spec, Store(out / "run"), OneWorker(units), with_captions=True)
