@@ -151,3 +151,16 @@ def test_a_newer_format_is_refused(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="format version 99"):
         ShardSet(tmp_path)
+
+
+def test_close_ups_favour_rare_classes_and_leave_out_slivers(tmp_path):
+    rare = ObjectRecord("rare", ["red"], [0], (10, 10, 20, 20))
+    common = [ObjectRecord(str(n), ["blue"], [2], (250 + n, 150, 20, 20)) for n in range(10)]
+    behind = ObjectRecord("behind", ["blue"], [2], (0, 0, 300, 200))
+    shards = write_shards(tmp_path, [ImageRecord("1", "1.png", 300, 200, [rare, *common, behind])])
+    visits = [
+        each for (each,), _ in stream_visits(shards, tiny_recipe("augment.zoom=1"), Layout(1, 1), 0, 300)
+    ]
+    alone = [each for each in visits if each.objects == [0]]
+    assert len(alone) / 300 == pytest.approx(1 / (1 + 11**0.3), abs=0.08)
+    assert all(each.boxes[0, 2] - each.boxes[0, 0] >= 20 for each in alone)

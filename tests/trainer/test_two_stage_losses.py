@@ -32,7 +32,7 @@ from ovd_trainer.models.two_stage.heatmap import (
 from ovd_trainer.models.two_stage.model import TwoStageDetector
 from ovd_trainer.models.two_stage.overlap import OverlapProposer
 from ovd_trainer.models.two_stage.regions import box_loss, class_loss, match_regions
-from ovd_trainer.models.two_stage.zero_shot import ZeroShot
+from ovd_trainer.models.two_stage.zero_shot import ZeroShot, measure_wholeness
 from ovd_trainer.recipe import CenterNet2Settings, FasterRcnnSettings, FrozenClipSettings, GoatSettings
 from ovd_trainer.seeds import seeded
 from tests.trainer.open_samples import open_recipe
@@ -291,14 +291,27 @@ def test_clips_opinion_has_rivals_even_for_one_query():
     zero_shot.remember(cat[None].numpy(), torch.stack([cat, wall]).numpy())
     region, head = F.normalize(torch.tensor([[1, 1.01, 0.99]])), torch.tensor([[0.3, 0.6]])
     opinion = (50 * region[0]).softmax(dim=0)
-    expected = torch.stack([(0.3 * opinion[0]).sqrt(), opinion[1] * 0.7**2])
-    torch.testing.assert_close(zero_shot(head, region, 0.9 * torch.stack([cat, dog]))[0], expected)
-    torch.testing.assert_close(zero_shot(head[:, 1:], region, dog[None])[0], opinion[1:2])
+    # The region is its whole image, of one cell.
+    seen = region, region[None, None], torch.tensor([[0.0, 0, 0, 32, 32]]), torch.tensor([[32, 32]])
+    novel = opinion[1] * (1 / 0.3) ** 0.7 / 1.5
+    expected = torch.stack([(0.3 * opinion[0]).sqrt(), (novel * 0.7**2).tanh()])
+    torch.testing.assert_close(zero_shot(head, *seen, 0.9 * torch.stack([cat, dog]))[0], expected)
+    torch.testing.assert_close(zero_shot(head[:, 1:], *seen, dog[None])[0, 0], novel.tanh())
+
+
+def test_a_whole_thing_beats_its_parts_even_at_the_edge_of_its_image():
+    opinions = torch.zeros(2, 2, 12, 12)
+    opinions[0, 0, 3:9, 3:9] = opinions[1, 1, :, :6] = 1
+    opinions[1, 1, :, 7:] = 1  # in the padding, beyond the second image
+    regions = torch.tensor([[0.0, 96, 96, 288, 288], [0, 160, 160, 224, 224], [1, 0, 0, 192, 384]])
+    found = measure_wholeness(opinions, regions, torch.tensor([[384, 384], [192, 384]]))
+    whole, quarter = (1 / 0.3) ** 0.7, (0.25 / 0.3) ** 0.7
+    torch.testing.assert_close(found, torch.tensor([[whole, 0], [quarter, 0], [0, whole]]), rtol=0.05, atol=0)
 
 
 def test_a_box_nested_with_a_better_one_scores_less():
     boxes = torch.tensor([[0.0, 0, 100, 100], [10, 10, 30, 30], [90, 90, 130, 130], [50, 50, 70, 70]])
     scores = torch.tensor([[0.9, 0], [0.8, 0], [0.7, 0], [0, 0.6]])
     found = build_model(open_recipe("frozen_clip"), WIDTH)._suppress(boxes, scores, 9)
-    assert found.scores.tolist() == pytest.approx([0.9, 0.7, 0.6, 0.48])
+    assert found.scores.tolist() == pytest.approx([0.9, 0.7, 0.6, 0.56])
     assert found.boxes.equal(boxes[[0, 2, 3, 1]]) and found.queries.tolist() == [0, 0, 1, 0]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from ovd_trainer.data.views import plain_view, random_view
+from ovd_trainer.data.views import close_up, plain_view, random_view
 from ovd_trainer.recipe import AugmentSettings
 
 SMALL = [AugmentSettings(short_sides=(96, 128), max_side=200), AugmentSettings(max_side=128, jitter=(0.3, 2))]
@@ -32,6 +32,15 @@ def test_any_image_gets_a_view_within_it_and_the_limits(width, height, jitter, s
     left, top, right, bottom = view.region
     assert 0 <= left < right <= width and 0 <= top < bottom <= height
     assert min(view.size) >= 1 and max(view.size) <= 1333
+
+
+@given(st.integers(1, 5000), st.integers(1, 5000), st.randoms(use_true_random=False))
+def test_a_close_up_holds_its_whole_object(width, height, rng):
+    (x, right), (y, bottom) = (sorted(rng.sample(range(side + 1), 2)) for side in (width, height))
+    view = close_up(width, height, (x, y, right - x, bottom - y), AugmentSettings(), rng)
+    assert np.all(np.diff([(0, 0), view.region[:2], (x, y), (right, bottom), view.region[2:]], axis=0) >= 0)
+    assert view.region[2] <= width and view.region[3] <= height and min(view.size) >= 1
+    assert view.region[2] - view.region[0] <= max(3 * (right - x), 3 * (bottom - y), 0.3 * width) + 2
 
 
 def test_the_default_is_deformable_detrs_augmentation():

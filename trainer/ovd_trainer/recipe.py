@@ -72,7 +72,7 @@ class FrozenClipSettings(TwoStageSettings, frozen=True, tag_field="kind", tag="f
     train_proposals: tuple[Positive, Positive] = (150, 100)
     test_proposals: tuple[Positive, Positive] = (300, 100)
     regions: Positive = 48
-    foreground_share: Overlap = 0.6
+    foreground_share: Overlap = 0.9
     logit_bias: float = -14.0  # CLIP's cosines lie around 0.2
     score_threshold: Rate = 0.005
     width: Width = 128
@@ -99,6 +99,7 @@ class AugmentSettings(Settings, frozen=True):
     short_sides: Annotated[tuple[Side, ...], Meta(min_length=1)] = tuple(range(480, 801, 32))
     max_side: Side = 1333
     crop: Share = 0.5  # how often an image is cropped before it is resized
+    zoom: Share = 0.0  # how often the view is instead a close-up of one object, likelier of a rare class
     jitter: tuple[Scale, Scale] | None = None  # instead: large-scale jitter within a square of max_side
 
 

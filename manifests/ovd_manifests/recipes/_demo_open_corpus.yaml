@@ -1,5 +1,5 @@
 # Reduced detectors with every addition switched on. They fit a handful of images on a CPU in minutes.
-steps: 600
+steps: 1000
 batch: 2
 model:
   backbone: {name: resnet18.a1_in1k}

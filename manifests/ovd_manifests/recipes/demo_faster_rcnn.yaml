@@ -1,5 +1,4 @@
 extends: _demo_open_corpus
-steps: 1000
 model:
   kind: faster_rcnn
   backbone: {name: test_resnet.r160_in1k, frozen_stages: 3} # timm's smallest, since its last stage sees every region

@@ -6,6 +6,7 @@ uneven the shards. A stream shuffles a chunk of visits at a time, and batches im
 """
 
 import math
+import random
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from itertools import islice
@@ -13,15 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ovd_manifests.records import ImageRecord
 from ovd_manifests.shards import Sample
 from ovd_trainer.data.batches import PAD_MULTIPLE, Visit
 from ovd_trainer.data.labels import LabelSource
 from ovd_trainer.data.shard_set import ShardSet
-from ovd_trainer.data.views import random_view
+from ovd_trainer.data.views import View, close_up, random_view
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.seeds import seeded
 
 MAX_CHUNK = 1024  # visits
+RARITY_POWER = 0.7  # how much close-ups favour the objects of rare classes
 
 
 class Cursor(NamedTuple):
@@ -95,12 +98,19 @@ class Streams:
 
     def _visit(self, sample: Sample, place: int, repeat: int) -> Visit:
         record, rng = sample.record, seeded(self.recipe.seed, "visit", place, repeat)
-        view = random_view(record.width, record.height, self.recipe.augment, rng)
-        boxes = view.move_boxes(np.array([item.bbox for item in record.objects]).reshape(-1, 4))
-        in_view = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1)).tolist()
+        view = self._view(record, rng)
+        boxes = np.array([item.bbox for item in record.objects]).reshape(-1, 4)
+        in_view = np.flatnonzero(view.shows(boxes)).tolist()
         objects = [number for number in in_view if not record.objects[number].crowd]
         labels = self.labeller.draw(sample, objects, rng)
-        return Visit(sample.image, record, view, objects, boxes[objects], labels)
+        return Visit(sample.image, record, view, objects, view.move_boxes(boxes[objects]), labels)
+
+    def _view(self, record: ImageRecord, rng: random.Random) -> View:
+        augment, objects = self.recipe.augment, [item for item in record.objects if not item.crowd]
+        if not (augment.zoom and objects and rng.random() < augment.zoom):
+            return random_view(record.width, record.height, augment, rng)
+        weights = [self.shards.classes[item.classes[0]].object_count ** -RARITY_POWER for item in objects]
+        return close_up(record.width, record.height, rng.choices(objects, weights)[0].bbox, augment, rng)
 
 
 def _shape_order(visit: Visit) -> tuple[bool, int, int]:

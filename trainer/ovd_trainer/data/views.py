@@ -11,17 +11,20 @@ from torch.nn import functional as F
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.images import ImageError, decode_image
-from ovd_manifests.records import ImageRecord
+from ovd_manifests.records import Box, ImageRecord
 from ovd_trainer.recipe import AugmentSettings
 
 # Deformable DETR crops 384 to 600 pixels each way from an image with one of these short sides.
 CROP_SHORT_SIDES, CROP_SIDES = (400, 500, 600), (384, 600)
+CLOSE_UP_SIDES, LEAST_CLOSE_UP = (1.1, 3.0), 0.3  # times the object's longer side; of the image's shorter
+SLIVER = 0.2  # a close-up that shows less of an object does not train on it
 
 
 class View(NamedTuple):
     region: tuple[int, int, int, int]  # left, top, right and bottom in the source image
     size: tuple[int, int]  # the width and height that the region is resized to
     flip: bool = False
+    least_share: float = 0.0  # of an object's area, for it to count as in view
 
     def render(self, image: Image.Image) -> np.ndarray:
         """uint8 [height, width, 3]."""
@@ -42,6 +45,12 @@ class View(NamedTuple):
         """Source boxes [n, (x, y, width, height)] as float32 corners in the view, clipped to it."""
         corners = self.move_points(np.stack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], axis=1))
         return np.sort(corners.clip(0, self.size), axis=1).reshape(-1, 4).astype(np.float32)
+
+    def shows(self, boxes: np.ndarray) -> np.ndarray:
+        """Whether each source box is in view."""
+        moved, (left, top, right, bottom) = self.move_boxes(boxes), self.region
+        seen = (moved[:, 2:] - moved[:, :2]) / self.size * (right - left, bottom - top)
+        return seen.prod(axis=1) > self.least_share * boxes[:, 2:].prod(axis=1)
 
 
 def plain_view(width: int, height: int, short_side: int, max_side: int) -> View:
@@ -65,6 +74,19 @@ def random_view(width: int, height: int, settings: AugmentSettings, rng: random.
         across, down = _fit(seen[0], seen[1], rng.choice(settings.short_sides), settings.max_side)
     left, top = rng.randint(0, width - seen[0]), rng.randint(0, height - seen[1])
     return View((left, top, left + seen[0], top + seen[1]), (across, down), rng.random() < settings.flip)
+
+
+def close_up(width: int, height: int, box: Box, settings: AugmentSettings, rng: random.Random) -> View:
+    """A view that holds the whole box, anywhere within it, and is square if the image allows."""
+    side = max(max(box[2:]) * rng.uniform(*CLOSE_UP_SIDES), LEAST_CLOSE_UP * min(width, height))
+    spans = []
+    for start, length, whole in ((box[0], box[2], width), (box[1], box[3], height)):
+        seen = min(side, whole)
+        first = min(max(0, rng.uniform(start + length - seen, start)), whole - seen)
+        spans.append((math.floor(first), min(whole, math.ceil(first + seen))))
+    (left, right), (top, bottom) = spans
+    size = _fit(right - left, bottom - top, rng.choice(settings.short_sides), settings.max_side)
+    return View((left, top, right, bottom), size, rng.random() < settings.flip, SLIVER)
 
 
 def decode(image: bytes, record: ImageRecord) -> Image.Image:

@@ -40,6 +40,11 @@ def clip(boxes: Tensor, size: Tensor) -> Tensor:
     return boxes.nan_to_num().clamp(min=0).minimum(size.repeat(2))
 
 
+def split_and_clip(boxes: Tensor, like: Sequence[Tensor], sizes: Tensor) -> list[Tensor]:
+    """Into each image's own, which are as many as it has in `like`."""
+    return list(map(clip, boxes.split(list(map(len, like))), sizes))
+
+
 def has_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2:] > boxes[..., :2]).all(dim=-1)
 

@@ -60,7 +60,7 @@ class CenterNet2(TwoStageDetector):
             return {}
         assert batch.masks is not None and batch.has_mask is not None
         rows = (matched.foreground & batch.has_mask[matched.images, matched.objects]).nonzero()[:, 0]
-        boxes, images, objects, _ = (column[rows] for column in matched)
+        boxes, images, objects, *_ = (column[rows] for column in matched)
         logits = self._mask_logits(maps, torch.cat([images[:, None], boxes], dim=1))
         wanted = reframe(
             batch.masks[images, objects] / 255,

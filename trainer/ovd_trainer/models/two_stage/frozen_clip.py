@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_area, box_iou, generalized_box_iou_loss
+from torchvision.ops import box_area, generalized_box_iou_loss
 
 from ovd_manifests.errors import UserError
 from ovd_trainer.data.batches import Batch, Images
@@ -18,6 +18,7 @@ from ovd_trainer.models.two_stage.boxes import (
     decode,
     pool,
     pool_pyramid,
+    split_and_clip,
     with_image_numbers,
 )
 from ovd_trainer.models.two_stage.model import Maps, TwoStageDetector
@@ -25,16 +26,18 @@ from ovd_trainer.models.two_stage.overlap import OverlapProposer, block, normed_
 from ovd_trainer.models.two_stage.proposer import small_weights
 from ovd_trainer.models.two_stage.regions import class_loss, match_regions, sample_regions
 from ovd_trainer.models.two_stage.resnet import attention_pool, fold_norms
-from ovd_trainer.models.two_stage.zero_shot import ZeroShot
+from ovd_trainer.models.two_stage.zero_shot import CLIP_STRIDE, ZeroShot
 from ovd_trainer.recipe import FrozenClipSettings, GoatSettings
 
 BOX_SIDE, CLIP_SIDE = 7, 4  # cells that a region is pooled to, for the box head and for CLIP
-CLIP_STRIDE = 32
 CONTEXT = 1.4  # the box head sees this much more than a region, to find edges that lie outside it
 FOURTH_LEVEL_SIDE = 96  # pixels
+# The box head trains mostly on regions with this overlap. Shown more background, it would learn that novel
+# objects are background too.
+TOUCHING_IOU = 0.2
 NEAR_IOU = 0.35  # a region learns to move to an object from this overlap
 DELTA_WEIGHTS, JITTER = (5.0, 2.5), 0.6  # objects, moved by random deltas of this size, are regions too
-NESTED_SHARE, NESTED_FACTOR = 0.8, 0.6  # of the smaller box within the other; for the score of the worse
+NESTED_SHARE, NESTED_FACTOR = 0.8, 0.7  # of the smaller box within the other; for the score of the worse
 BOX_WEIGHT, ADAPTER_SCALE = 4.0, 1 / 32
 
 
@@ -82,29 +85,39 @@ class FrozenClip(TwoStageDetector):
         settings, sizes, maps = self.settings, batch.images.sizes, self.features(batch.images)
         dense, total = self.proposer(maps), settings.regions * vocabulary.step_images
         proposals = self.proposer.select(dense, sizes, settings.train_proposals, settings.proposal_nms)
-        for image, count in enumerate(batch.counts):
-            objects = batch.boxes[image, :count].repeat(-(-settings.regions // (3 * max(1, count))), 1)
-            jittered = clip(decode(JITTER * torch.randn_like(objects), objects, DELTA_WEIGHTS), sizes[image])
-            proposals[image] = proposals[image]._replace(boxes=torch.cat([proposals[image].boxes, jittered]))
-        regions = sample_regions(proposals, batch, settings, NEAR_IOU)
+        regions = sample_regions(self._with_jittered(proposals, batch), batch, settings, TOUCHING_IOU)
         logits, moved = self._refine(maps, regions)
         near = match_regions(regions, batch.boxes, NEAR_IOU)
         wanted = batch.boxes[near.images, near.objects]
         misplaced = generalized_box_iou_loss(moved[near.foreground], wanted[near.foreground], "sum")
 
-        regions = list(map(clip, moved.detach().split(list(map(len, regions))), sizes))
-        overlaps = torch.cat(
-            [box_iou(*pair).nan_to_num().amax(dim=1) for pair in zip(regions, batch.boxes, strict=True)]
-        )
+        overlaps = match_regions(
+            split_and_clip(moved.detach(), regions, sizes), batch.boxes, NEAR_IOU
+        ).overlaps
         quality = (2 * overlaps - 0.5).clamp(0, 1)  # rises around the overlap of 0.5 that counts as a hit
         misjudged = F.binary_cross_entropy_with_logits(logits, quality, reduction="sum")
-        embeddings, _ = self.describe(maps, with_image_numbers(regions), 0)
-        matched = match_regions(regions, batch.boxes, self.stage_ious[0])
+
+        # The classifier sees what a test would show it, so that it learns how rare a whole object is.
+        with torch.no_grad():
+            best = [each.boxes[: settings.regions] for each in proposals]
+            best = split_and_clip(self._refine(maps, best)[1], best, sizes)
+        embeddings, _ = self.describe(maps, with_image_numbers(best), 0)
+        matched = match_regions(best, batch.boxes, self.stage_ious[0])
         return self.proposer.losses(dense, batch, vocabulary) | {
             "class": class_loss(embeddings, matched, vocabulary, self.logits) / total,
             "giou": BOX_WEIGHT * misplaced / total,
             "overlap": misjudged / total,
         }
+
+    def _with_jittered(self, proposals: list[Proposals], batch: Batch) -> list[Proposals]:
+        more = []
+        for each, truth, count, size in zip(
+            proposals, batch.boxes, batch.counts, batch.images.sizes, strict=True
+        ):
+            objects = truth[:count].repeat(-(-self.settings.regions // (3 * max(1, count))), 1)
+            jittered = clip(decode(JITTER * torch.randn_like(objects), objects, DELTA_WEIGHTS), size)
+            more.append(each._replace(boxes=torch.cat([each.boxes, jittered])))
+        return more
 
     def describe(self, maps: Maps, regions: Tensor, stage: int) -> tuple[Tensor, Tensor]:
         """CLIP's embeddings with a learnt correction. The regions have been refined already."""
@@ -115,9 +128,13 @@ class FrozenClip(TwoStageDetector):
     ) -> tuple[list[Tensor], Tensor]:
         regions = [each.boxes for each in proposals]
         objectness = torch.cat([each.scores for each in proposals])
-        embeddings = self._embed(maps, with_image_numbers(regions))
+        table, pooling = with_image_numbers(regions), self.backbone.body.attnpool
+        embeddings = self._embed(maps, table)
         learnt = self.logits(self._adapt(embeddings), texts).sigmoid()
-        return regions, (self.zero_shot(learnt, embeddings, texts) * objectness[:, None]).sqrt()
+        cells = pooling.c_proj(pooling.v_proj(maps[-1].permute(0, 2, 3, 1)))  # as if each were attended alone
+        return regions, (
+            self.zero_shot(learnt, embeddings, cells, table, sizes, texts) * objectness[:, None]
+        ) ** (1 / 3)
 
     def _suppress(self, boxes: Tensor, scores: Tensor, limit: int) -> Detections:
         """CLIP likes a part of an object, or its surroundings, as much as the object. These score less."""
@@ -135,13 +152,13 @@ class FrozenClip(TwoStageDetector):
         self, maps: Maps, images: Images, limits: tuple[int, int], queries: Tensor | None = None
     ) -> list[Proposals]:
         first = super()._propose(maps, images, limits, queries)
-        counts = [len(each.boxes) for each in first]
-        logits, moved = self._refine(maps, [each.boxes for each in first])
+        regions = [each.boxes for each in first]
+        logits, moved = self._refine(maps, regions)
         scores = logits.sigmoid() * torch.cat([each.scores for each in first])
-        ranked = (each.sort(descending=True) for each in scores.split(counts))
+        ranked = (each.sort(descending=True) for each in scores.split(list(map(len, regions))))
         return [
-            Proposals(clip(boxes[order], size), own)
-            for boxes, (own, order), size in zip(moved.split(counts), ranked, images.sizes, strict=True)
+            Proposals(boxes[order], own)
+            for boxes, (own, order) in zip(split_and_clip(moved, regions, images.sizes), ranked, strict=True)
         ]
 
     def _refine(self, maps: Maps, regions: list[Tensor]) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,13 @@ from ovd_trainer.data.captions import CaptionTexts
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.models.base import DetectionModel, Detections, Proposals, text_similarity
 from ovd_trainer.models.two_stage.alignment import alignment_losses
-from ovd_trainer.models.two_stage.boxes import DeltaWeights, clip, decode, has_area, with_image_numbers
+from ovd_trainer.models.two_stage.boxes import (
+    DeltaWeights,
+    decode,
+    has_area,
+    split_and_clip,
+    with_image_numbers,
+)
 from ovd_trainer.models.two_stage.proposer import Proposer
 from ovd_trainer.models.two_stage.regions import Matched, box_loss, class_loss, match_regions, sample_regions
 from ovd_trainer.recipe import TwoStageSettings
@@ -110,8 +116,8 @@ class TwoStageDetector(DetectionModel):
         """Embeddings, deltas, and each image's regions as those deltas refine them."""
         table = with_image_numbers(regions)
         embeddings, deltas = self.describe(maps, table, stage)
-        refined = decode(deltas.detach(), table[:, 1:], _delta_weights(stage)).split(list(map(len, regions)))
-        return embeddings, deltas, list(map(clip, refined, sizes))
+        refined = decode(deltas.detach(), table[:, 1:], _delta_weights(stage))
+        return embeddings, deltas, split_and_clip(refined, regions, sizes)
 
     def _suppress(self, boxes: Tensor, scores: Tensor, limit: int) -> Detections:
         """A box is suppressed only by better ones, so the best few decide it unless too few of them stay."""

@@ -25,6 +25,7 @@ class Matched(NamedTuple):
     boxes: Tensor
     images: Tensor  # int64
     objects: Tensor  # int64: the one in its image that it overlaps most
+    overlaps: Tensor
     foreground: Tensor  # bool: whether by enough
 
 
@@ -65,7 +66,7 @@ def match_regions(regions: Sequence[Tensor], truth: Tensor, iou: float) -> Match
     best = [box_iou(boxes, own).nan_to_num().max(dim=1) for boxes, own in zip(regions, truth, strict=True)]
     overlaps, objects = map(torch.cat, zip(*best, strict=True))
     table = with_image_numbers(regions)
-    return Matched(table[:, 1:], table[:, 0].long(), objects, overlaps >= iou)
+    return Matched(table[:, 1:], table[:, 0].long(), objects, overlaps, overlaps >= iou)
 
 
 def class_loss(embeddings: Tensor, matched: Matched, vocabulary: Vocabulary, score: Scorer) -> Tensor:

@@ -4,13 +4,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchvision.ops import box_area
 
-from ovd_trainer.models.base import full_precision, text_similarity
+from ovd_trainer.models.base import text_similarity
+from ovd_trainer.models.two_stage.boxes import centres_and_sizes, pool
 from ovd_trainer.recipe import FrozenClipSettings
 
+CLIP_STRIDE = 32
 CLIP_SCALE = 50.0  # half CLIP's own, which is too sure of regions
 CAPACITY = 1024  # reference texts. Rarer classes than fit are scored as novel ones
 SAME_TEXT = 0.99  # the cosine from which a query is taken to be a reference
+MARGIN = 0.3  # of a region's width and height, on each side, is its surroundings
+TYPICAL_SHARE, WHOLENESS_POWER = 0.3, 0.7  # a region with this share of the two together keeps its score
+LEAST_CELLS = 1.5  # across. Of a smaller region, CLIP sees mostly the surroundings
 BACKGROUNDS = (
     *("background", "object", "person", "wall", "floor", "ceiling", "window", "door", "furniture", "cloth"),
     *("sky", "ground", "grass", "tree", "water", "snow", "road", "building", "fence", "sign"),
@@ -36,17 +42,51 @@ class ZeroShot(nn.Module):
         self.references.zero_()[: len(texts)] = torch.from_numpy(texts)
         self.is_trained.zero_()[: len(trained)] = True
 
-    def forward(self, probabilities: Tensor, clip_embeddings: Tensor, queries: Tensor) -> Tensor:
-        """The geometric mean of the classifier's probabilities [regions, queries] and CLIP's."""
-        with full_precision(queries):
-            same = text_similarity(queries, self.references) >= SAME_TEXT
-            rivals = self.references[self.references.any(dim=1) & ~same.any(dim=0)]
-            texts = torch.cat([F.normalize(queries, dim=-1), rivals])
-            opinion = (CLIP_SCALE * text_similarity(clip_embeddings, texts)).softmax(dim=-1)[
-                :, : len(queries)
-            ]
-            was_trained = (same & self.is_trained).any(dim=1)
-            share = torch.where(was_trained, self.settings.trained_share, self.settings.novel_share)
+    def forward(
+        self,
+        learnt: Tensor,
+        embeddings: Tensor,
+        cells: Tensor,
+        regions: Tensor,
+        sizes: Tensor,
+        queries: Tensor,
+    ) -> Tensor:
+        """The geometric mean of the classifier's probabilities [regions, queries] and CLIP's.
+
+        CLIP's embeddings are of the regions, and of the cells [images, height, width] of its last map.
+        """
+        same = text_similarity(queries, self.references) >= SAME_TEXT
+        rivals = self.references[self.references.any(dim=1) & ~same.any(dim=0)]
+        texts, novel = torch.cat([F.normalize(queries, dim=-1), rivals]), ~(same & self.is_trained).any(dim=1)
+
+        def opinion(features: Tensor) -> Tensor:
+            return (CLIP_SCALE * text_similarity(features, texts)).softmax(dim=-1)[..., : len(queries)]
+
+        share = torch.where(novel, self.settings.novel_share, self.settings.trained_share)
+        scores = learnt ** (1 - share) * opinion(embeddings) ** share
+        if novel.any():
             # CLIP sees a tie in any box around someone who wears one; the classifier knows a person.
-            unclaimed = 1 - (probabilities * was_trained).amax(dim=1, keepdim=True) * ~was_trained
-            return probabilities ** (1 - share) * opinion**share * unclaimed**2
+            unclaimed = 1 - (learnt * ~novel).amax(dim=1, keepdim=True)
+            wholeness = measure_wholeness(opinion(cells)[..., novel].permute(0, 3, 1, 2), regions, sizes)
+            scores[:, novel] = (scores[:, novel] * unclaimed**2 * wholeness).tanh()  # so at most 1
+        return scores
+
+
+def measure_wholeness(opinions: Tensor, regions: Tensor, sizes: Tensor) -> Tensor:
+    """[regions, queries]: low where what CLIP sees in a region goes on around it, as it does around a part.
+
+    `opinions` is a map [images, queries, height, width]; `regions` is [n, (image, corners)].
+    """
+    images, boxes = regions[:, 0].long(), regions[:, 1:]
+    sides = centres_and_sizes(boxes)[1]
+    margins = (MARGIN * sides).clamp(min=CLIP_STRIDE)
+    wider = torch.cat(
+        [(boxes[:, :2] - margins).clamp(min=0), (boxes[:, 2:] + margins).minimum(sizes[images])], 1
+    )
+    within, around = (
+        pool(opinions, torch.cat([regions[:, :1], each], dim=1), CLIP_STRIDE, 1).flatten(1)
+        * box_area(each)[:, None]
+        for each in (boxes, wider)
+    )
+    resolved = (sides.prod(dim=1, keepdim=True).sqrt() / (LEAST_CELLS * CLIP_STRIDE)).clamp(max=1)
+    return (within / around.clamp(min=1e-12) / TYPICAL_SHARE) ** WHOLENESS_POWER * resolved
