@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.hub import model_folder, model_revision
@@ -24,11 +25,13 @@ def clip_folder(name: str, revision: str | None = None) -> Path:
         )
     files = (CONFIG, WEIGHTS)
     folder = model_folder(source, files, lambda folder: all((folder / f).is_file() for f in files), revision)
-    if unusual := sorted(
-        json.loads((folder / CONFIG).read_bytes())["model_cfg"]["text_cfg"].keys() - _PLAIN_TOWER
-    ):
+    if unusual := sorted(clip_config(folder)["model_cfg"]["text_cfg"].keys() - _PLAIN_TOWER):
         raise UserError(f"'{name}' is not a plain CLIP: its text tower sets {unusual[0]}")
     return folder
+
+
+def clip_config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / CONFIG).read_bytes())
 
 
 def clip_reference(name: str) -> ModelRef:

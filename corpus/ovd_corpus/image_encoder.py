@@ -1,6 +1,5 @@
 """CLIP's image tower."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from open_clip.model import _build_vision_tower
 from PIL import Image
 from safetensors import safe_open
 
-from ovd_corpus.clip_files import CONFIG, WEIGHTS, clip_folder
+from ovd_corpus.clip_files import WEIGHTS, clip_config, clip_folder
 from ovd_corpus.hardware import Precision, choose_dtype, default_device
 
 IMAGES_PER_BATCH = {"cpu": 4, "cuda": 256}
@@ -20,7 +19,7 @@ IMAGES_PER_BATCH = {"cpu": 4, "cuda": 256}
 def load_image_tower(name: str, revision: str | None = None) -> Any:
     """open_clip's image tower alone, in float32 on the CPU, with its `image_mean` and `image_std`."""
     folder = clip_folder(name, revision)
-    config = json.loads((folder / CONFIG).read_bytes())
+    config = clip_config(folder)
     model, preprocessing = config["model_cfg"], config.get("preprocess_cfg", {})
     tower = _build_vision_tower(model["embed_dim"], model["vision_cfg"], model.get("quick_gelu", False))
     with safe_open(folder / WEIGHTS, "pt") as file:
@@ -41,9 +40,7 @@ class ImageEncoder:
         self.device = device or default_device()
         self.dtype = choose_dtype(self.device, precision)
         self.tower = load_image_tower(name, revision).to(self.device, memory_format=torch.channels_last)
-        self.width: int = json.loads((clip_folder(name, revision) / CONFIG).read_bytes())["model_cfg"][
-            "embed_dim"
-        ]
+        self.width: int = clip_config(clip_folder(name, revision))["model_cfg"]["embed_dim"]
         self.side = int(np.max(self.tower.image_size))
         self.mean = 255 * torch.tensor(self.tower.image_mean, device=self.device)
         self.std = 255 * torch.tensor(self.tower.image_std, device=self.device)

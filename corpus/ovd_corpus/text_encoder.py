@@ -4,7 +4,6 @@ The tower is causal, so a token's state depends only on the tokens before it. So
 packed into rows of prefix trees, each token masked to its ancestors, which gives exactly open_clip's result.
 """
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from open_clip.model import _build_text_tower
 from open_clip.transformer import TextTransformer
 from safetensors import safe_open
 
-from ovd_corpus.clip_files import CONFIG, WEIGHTS, clip_folder
+from ovd_corpus.clip_files import WEIGHTS, clip_config, clip_folder
 from ovd_corpus.hardware import Precision, choose_dtype, default_device
 
 ROW_LENGTH = 96  # longer rows share more and waste less, but attention grows with the square
@@ -45,7 +44,7 @@ class TextEncoder:
     ) -> "TextEncoder":
         """Read only the text tower of a CLIP (see `clip_files.clip_folder`)."""
         folder, device = clip_folder(name, revision), device or default_device()
-        config = json.loads((folder / CONFIG).read_bytes())["model_cfg"]
+        config = clip_config(folder)["model_cfg"]
         with torch.device("meta"):
             tower = _build_text_tower(
                 config["embed_dim"], config["text_cfg"], config.get("quick_gelu", False)

@@ -36,9 +36,9 @@ class ClassRecord(msgspec.Struct, gc=False):
     frequency: Literal["r", "c", "f"] | None = None  # LVIS: rare, common or frequent
 
 
-def write_classes(store: Store, classes: Sequence[ClassRecord], name: str = CLASSES) -> FileInfo:
-    return store.write(name, table_bytes(pa.Table.from_pylist(msgspec.to_builtins(classes), _SCHEMA)))
+def write_classes(store: Store, classes: Sequence[ClassRecord]) -> FileInfo:
+    return store.write(CLASSES, table_bytes(pa.Table.from_pylist(msgspec.to_builtins(classes), _SCHEMA)))
 
 
-def read_classes(store: Store, name: str = CLASSES) -> list[ClassRecord]:
-    return msgspec.convert(read_table(store, name).to_pylist(), list[ClassRecord])
+def read_classes(store: Store) -> list[ClassRecord]:
+    return msgspec.convert(read_table(store, CLASSES).to_pylist(), list[ClassRecord])

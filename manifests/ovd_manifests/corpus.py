@@ -35,8 +35,8 @@ def concepts_bytes(concepts: Sequence[Concept]) -> bytes:
     return table_bytes(pa.Table.from_pylist([concept._asdict() for concept in concepts], _SCHEMA))
 
 
-def read_concepts(store: Store, name: str = CONCEPTS) -> list[Concept]:
-    return [Concept(**row) for row in read_table(store, name).to_pylist()]
+def read_concepts(store: Store) -> list[Concept]:
+    return [Concept(**row) for row in read_table(store, CONCEPTS).to_pylist()]
 
 
 class Corpus:

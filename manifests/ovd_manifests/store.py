@@ -66,7 +66,10 @@ class Store:
 
     def exists(self, name: str = "") -> bool:
         self.fs.invalidate_cache()
-        return self.fs.exists(self.path(name))
+        try:
+            return self.fs.exists(self.path(name))
+        except Exception as error:  # every command's first call; each remote client has errors of its own
+            raise UserError(f"cannot reach {self.show(name)}: {error}") from None
 
     def entries(self, folder: str = "") -> list[Entry]:
         """What is directly in a folder, sorted, with links followed; nothing if there is no such folder."""

@@ -126,6 +126,8 @@ def make_plan(spec: Spec, with_captions: bool) -> Plan:
     plan.skips += orphans
     plan.input_objects += len(orphans)
     _check_enough_images(spec, plan, absent, finder)
+    if spec.format == "coco" and plan.objects > 2:
+        _check_in_pixels(spec, plan)
     if spec.has_image_captions:
         _keep_images_with_concepts(spec, plan)
     return plan
@@ -152,6 +154,14 @@ def _keep_images_with_concepts(spec: Spec, plan: Plan) -> None:
         plan.records[kept], plan.files[kept] = msgspec.json.encode(image), file
         kept += 1
     del plan.records[kept:], plan.files[kept:], plan.first_objects[kept + 1 :]
+
+
+def _check_in_pixels(spec: Spec, plan: Plan) -> None:
+    boxes = (item.bbox for record in plan.records for item in _RECORD.decode(record).objects)
+    if all(max(box) <= 1 for box in boxes):
+        raise UserError(
+            f"the boxes in {spec.annotations} are fractions of their images; COCO's are in pixels"
+        )
 
 
 def _check_enough_images(spec: Spec, plan: Plan, absent: list[tuple[str, str]], finder: ImageFinder) -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -211,7 +212,7 @@ def _private_home(stack: ExitStack) -> dict[str, str]:
         tempfile.TemporaryDirectory(prefix="ovd-", dir=parent, ignore_cleanup_errors=True)
     )
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    return {"HOME": home, "OVD_HOME": str(Path.home())}
+    return {"HOME": home, "OVD_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
 
 
 def _start_local(stack: ExitStack) -> Any:

@@ -197,7 +197,7 @@ def test_unusable_models_are_refused_by_name(tmp_path, config):
         captioner_reference(str(tmp_path))
 
 
-def test_a_class_of_the_users_own(tmp_path, tiny):
+def test_a_class_of_the_users_own(tmp_path, tiny, monkeypatch):
     source = """
 from tests.pipeline.test_sampler import Scripted
 
@@ -211,3 +211,9 @@ class Mine(Scripted):
     plugin = write(tmp_path / "mine.py", source)
     run(write_coco(tmp_path / "set"), tmp_path / "out", [*tiny, f"captioner={plugin}:Mine", "max_rounds=1"])
     assert caption_rows(tmp_path / "out")[1]["captions"] == ["traffic light on a table."]
+
+    write(tmp_path / "my_package" / "base.py", source)
+    write(tmp_path / "my_package" / "model.py", "from .base import Mine")
+    monkeypatch.syspath_prepend(tmp_path)
+    run(tmp_path / "set", tmp_path / "again", [*tiny, "captioner=my_package.model:Mine", "max_rounds=1"])
+    assert caption_rows(tmp_path / "again") == caption_rows(tmp_path / "out")

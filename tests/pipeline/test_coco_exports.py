@@ -31,6 +31,15 @@ def test_any_unicode_encoding_reads_alike(tmp_path, encoding):
     path = write_coco(tmp_path, content)
     write(path, json.dumps(content, ensure_ascii=False, indent=1).replace("\n", "\r\n").encode(encoding))
     assert [name for name, _ in boxes(read(path)[0])] == ["café", "交通灯"]
+    assert read(tmp_path) == read(path)
+
+
+def test_boxes_in_fractions_are_refused(tmp_path):
+    content = coco()
+    for item in content["annotations"]:
+        item["bbox"] = [value / 64 for value in item["bbox"]]
+    with pytest.raises(UserError, match="fractions of their images"):
+        read(write_coco(tmp_path, content), with_captions=False)
 
 
 def test_ids_are_opaque_and_numbers_may_be_text(tmp_path):

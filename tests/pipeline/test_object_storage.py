@@ -1,4 +1,7 @@
+from unittest.mock import Mock
+
 import pytest
+from botocore.exceptions import NoCredentialsError
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
@@ -30,3 +33,10 @@ def test_a_failed_write_leaves_nothing(bucket):
         file.write(b"some")
         raise RuntimeError
     assert store.entries("half") == []
+
+
+def test_a_client_without_credentials_gives_a_message(bucket, monkeypatch):
+    store = Store(bucket)
+    monkeypatch.setattr(store.fs, "exists", Mock(side_effect=NoCredentialsError()))
+    with pytest.raises(UserError, match=f"cannot reach {bucket}: Unable to locate credentials"):
+        store.exists()

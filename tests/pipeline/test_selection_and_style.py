@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -131,6 +132,20 @@ def test_it_learns_from_the_image_and_leaves_the_benchmark_out(trained, data, se
     assert "intact" in verify_output(Store(out))
     runner = InlineRunner()
     assert embed_and_train(settings, str(data), [], Store(out), runner) == manifest and not runner.ran
+
+
+def test_a_damaged_captioner_is_not_called_complete(trained, data, settings, tmp_path):
+    out = shutil.copytree(trained[0], tmp_path / "copy")
+    (out / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=r"model\.safetensors: missing"):
+        embed_and_train(settings, str(data), [], Store(out), InlineRunner())
+
+
+def test_folders_that_only_other_commands_can_use_are_no_sources(tmp_path):
+    write(tmp_path / "vg" / "image_data.json", [])
+    write(tmp_path / "cc3m" / "Train_GCC-training.tsv", "a cat\thttp://example.invalid/cat")
+    with pytest.raises(UserError, match="nothing to train on"):
+        embed_and_train(StyleSettings(), str(tmp_path), [], Store(tmp_path / "out"), InlineRunner())
 
 
 @pytest.mark.parametrize(

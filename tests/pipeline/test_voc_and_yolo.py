@@ -1,7 +1,9 @@
 import pytest
 
 from ovd_manifests.errors import UserError
-from tests.pipeline.helpers import boxes, image_bytes, picture, read, reasons, write
+from ovd_manifests.store import Store
+from ovd_pipeline.inspection import inspect_dataset
+from tests.pipeline.helpers import boxes, image_bytes, picture, read, reasons, spec_of, write
 
 XML = """<?xml version="1.0" encoding="utf-8"?>
 <annotation><filename>before renaming.png</filename><size><width>64</width><height>48</height></size>
@@ -77,7 +79,10 @@ def test_yolo_with_a_class_list_and_a_turned_photo(tmp_path):
     write(tmp_path / "notes.json", {"categories": []})
     write(tmp_path / "images" / "a.jpg", image_bytes(picture(size=(48, 64)), orientation=6))
     write(tmp_path / "labels" / "a.txt", LABELS)
-    assert boxes(read(tmp_path)[0]) == YOLO_BOXES
+    before = read(tmp_path)
+    assert boxes(before[0]) == YOLO_BOXES
+    inspect_dataset(spec_of(tmp_path), Store(tmp_path / "out" / "set-inspect"))
+    assert list(tmp_path.glob("out/*/*.jpg")) and read(tmp_path) == before
 
 
 @pytest.mark.parametrize(

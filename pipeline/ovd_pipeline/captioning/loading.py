@@ -41,7 +41,8 @@ def _load(
 ) -> Captioner:
     if plugin := plugin_parts(reference.name):
         source, class_name = plugin
-        defined = runpy.run_path(str(source))
+        module = settings.captioner.rpartition(":")[0]  # its name lets a module import its neighbours
+        defined = runpy.run_path(str(source), run_name=None if module.endswith(".py") else module)
         if class_name not in defined:
             raise UserError(f"captioner '{settings.captioner}': {source} defines no {class_name}")
         return defined[class_name](settings, device, dtype)

@@ -109,7 +109,7 @@ def _holds_boxes(store: Store, name: str) -> bool:
     with store.open(name) as file:
         start = file.read(1 << 16)
         file.seek(max(0, file.seek(0, 2) - (1 << 16)))
-        ends = start + file.read()
+        ends = (start + file.read()).replace(b"\0", b"")  # UTF-16 is then ASCII too
     return any(key in ends for key in (b'"bbox"', b'"images"', b'"annotations"', b'"supercategory"'))
 
 

@@ -5,13 +5,13 @@ import posixpath
 import re
 from collections.abc import Sequence
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
+from ovd_corpus.word_lists import package_folder
 from ovd_manifests.errors import UserError
 from ovd_manifests.settings import bundled_names, find_yaml, read_yaml, resolve
 from ovd_manifests.store import Store
@@ -91,9 +91,7 @@ def load_dataset(
 
 def _adjust(values: dict[str, Any], path: Path, data: str) -> dict[str, Any]:
     """Paths in a manifest start at its own folder, or at {data}."""
-    skimage = find_spec("skimage")
-    assert skimage and skimage.origin
-    places = {"{data}": data.rstrip("/"), "{scikit-image}": str(Path(skimage.origin).parent / "data")}
+    places = {"{data}": data.rstrip("/"), "{scikit-image}": str(package_folder("skimage") / "data")}
 
     def locate(text: Any) -> Any:
         if not isinstance(text, str) or "://" in text:

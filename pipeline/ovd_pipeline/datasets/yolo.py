@@ -20,6 +20,7 @@ from ovd_pipeline.datasets.image_files import is_image_name, walk
 from ovd_pipeline.datasets.source import Source, read_text
 from ovd_pipeline.datasets.splits import choose_split, standard_split
 
+_DRAWN = re.compile(r"(-inspect/preview-\d+|\.boxes)\.jpg$")
 Files = dict[str, str]  # each file's path, by its name within the dataset
 
 
@@ -36,7 +37,7 @@ def read_yolo(path: str, split: str | None, image_folders: list[str]) -> Source:
     entries = config[choose_split(splits, split, path)]
     entries = entries if isinstance(entries, list) else [entries]
     listed = [name for entry in entries for name in _members(files, str(entry), config.get("path") or "")]
-    image_names = list(dict.fromkeys(name for name in listed if is_image_name(name)))
+    image_names = list(dict.fromkeys(name for name in listed if _is_member(name, files)))
     label_files = {name: _label_file(name, files) for name in image_names}
     if not any(label_files.values()):
         raise UserError(
@@ -80,7 +81,7 @@ def _yaml_config(path: str) -> dict[str, Any]:
 def _list_config(path: str, files: Files) -> dict[str, Any]:
     """Label Studio and CVAT write a class list instead of a data.yaml; the folders tell the splits."""
     splits: dict[str, list[str]] = {}
-    for folder in sorted({posixpath.dirname(name) for name in files if is_image_name(name)}):
+    for folder in sorted({posixpath.dirname(name) for name in files if _is_member(name, files)}):
         words = [
             word for word in re.split(r"[/_]", folder) if standard_split(word) in ("train", "val", "test")
         ]
@@ -109,6 +110,11 @@ def _members(files: Files, entry: str, base: str) -> list[str]:
             f"the YOLO file names '{entry}', which is not beside it: give its dataset's folder with --images"
         )
     return sorted(files)
+
+
+def _is_member(name: str, files: Files) -> bool:
+    """Any image but those that `inspect` and `detect` draw, when they are run inside the export."""
+    return is_image_name(name) and not (_DRAWN.search(name) and _label_file(name, files) is None)
 
 
 def _label_file(image: str, files: Files) -> str | None:

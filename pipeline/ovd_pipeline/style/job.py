@@ -15,7 +15,7 @@ from ovd_corpus.clip_files import clip_reference
 from ovd_manifests.arrays import join_arrays, read_array, read_table
 from ovd_manifests.errors import UserError
 from ovd_manifests.hub import model_folder, model_revision
-from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, read_manifest
+from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, damaged_files, read_manifest
 from ovd_manifests.settings import as_plain, differences
 from ovd_manifests.store import Store
 from ovd_pipeline.captioning.files import MODEL_FILES, has_model_files
@@ -49,6 +49,8 @@ def embed_and_train(
     if earlier and (changes := differences(earlier.settings | earlier.inputs, claim.settings | claim.inputs)):
         raise UserError("\n  ".join([f"{out.show()} holds a different run; use another --out:", *changes]))
     if isinstance(earlier, Manifest):
+        for name, problem in damaged_files(out, earlier.files, checksums=False).items():
+            raise UserError(f"{out.show(name)}: {problem}; delete that folder to train again")
         return earlier
     if earlier is None and out.sizes():
         raise UserError(f"{out.show()} is not empty: use another --out")

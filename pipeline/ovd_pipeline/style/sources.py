@@ -1,5 +1,6 @@
 """The captioner's training data, cut into chunks that a worker can read by itself."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -18,6 +19,7 @@ from ovd_pipeline.datasets.image_files import ImageFinder
 from ovd_pipeline.datasets.img2dataset import Archive, ArchiveReader, list_archives, read_downloads
 from ovd_pipeline.datasets.spec import load_spec
 from ovd_pipeline.style.settings import SourceName, StyleSettings
+from ovd_pipeline.style.vg_phrases import FILES as VG_FILES
 from ovd_pipeline.style.vg_phrases import read_vg_phrases
 
 CROPS_PER_CHUNK = 512
@@ -78,6 +80,15 @@ def source_paths(data: str) -> dict[SourceName, str]:
     }
 
 
+def _has_texts(name: SourceName, path: str) -> bool:
+    """Other commands use these folders too, without the files that this one needs."""
+    if name == "vg":
+        return any(map(Store(posixpath.dirname(path)).exists, VG_FILES))
+    return (
+        Store(path).exists() if name == "coco" else any(file.endswith(".tar") for file in Store(path).sizes())
+    )
+
+
 def excluded_images(settings: StyleSettings, data: str) -> set[str]:
     """The COCO ids of the benchmarks' validation images."""
     ids: set[str] = set()
@@ -97,7 +108,7 @@ def read_chunks(
 ) -> Iterator[Chunk]:
     paths, sources = source_paths(data), settings.sources
     if sources is None:
-        sources = [] if earlier_runs else [name for name, path in paths.items() if Store(path).exists()]
+        sources = [] if earlier_runs else [name for name, path in paths.items() if _has_texts(name, path)]
     if not sources and not earlier_runs:
         raise UserError(
             f"there is nothing to train on: expected any of {', '.join(paths.values())}, or --captions-from"

@@ -5,6 +5,7 @@ Every rank computes these from the labels of the whole optimiser step, so hardwa
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -51,12 +52,16 @@ class Negatives:
             group: self._group_texts(step, group, targets[group * size : (group + 1) * size])
             for group in {image // size for images in places for image in images}
         }
+
+        @cache  # a group's micro-batches share one copy
+        def columns_of(*own_groups: int) -> Labels:
+            columns = Labels.join([groups[group] for group in own_groups]).distinct()
+            # With nothing to name, there is one column that counts for no image.
+            return columns if len(columns.keys) else Labels.empty(self.labeller.width, 1)
+
         vocabularies = []
         for images, batch in zip(places, batches.values(), strict=True):
-            own_groups = sorted({image // size for image in images})
-            columns = Labels.join([groups[group] for group in own_groups]).distinct()
-            if not len(columns.keys):  # nothing to name: one column that counts for no image
-                columns = Labels.empty(self.labeller.width, 1)
+            columns = columns_of(*sorted({image // size for image in images}))
             active = np.stack([np.isin(columns.keys, groups[image // size].keys) for image in images])
             arrays = columns.embeddings, columns.classes, active, *self._place_objects(batch, columns)
             embeddings, classes, counted, own, spared = map(torch.from_numpy, arrays)

@@ -102,6 +102,8 @@ class Evaluator:
             )
         if names := overlap["novel_classes"]:
             lines.append(f"Not novel: {len(names)} novel classes had training boxes, such as '{names[0]}'.")
+        if benchmark in ("coco", "ov_coco") and "captioner" in self.shards.manifest.models:
+            lines.append("Not COCO's figures: `captions` leaves out crowds. Make these with `shards`.")
         tqdm.write("\n".join(lines))
         named = (
             (f"{kind}/{name}", value)

@@ -18,7 +18,7 @@ from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.models.base import DetectionModel
 from ovd_trainer.models.open_corpus import Goat
-from ovd_trainer.models.two_stage.zero_shot import BACKGROUNDS, ZeroShot
+from ovd_trainer.models.two_stage.zero_shot import BACKGROUNDS, CAPACITY, ZeroShot
 from ovd_trainer.queries import embed_names, load_encoder
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.seeds import stable_hash
@@ -65,19 +65,18 @@ class Additions:
             if isinstance(module, Goat):
                 module.aim(self._goat_vectors())
             elif isinstance(module, ZeroShot):
-                module.remember(self._trained(), self.ranks.on_first(self._backgrounds))
+                module.remember(self._trained(CAPACITY), self.ranks.on_first(self._backgrounds))
 
     def _goat_vectors(self) -> np.ndarray:
         if self.corpus and self.recipe.goat.train_vectors == "corpus":
             return self.corpus.centroids(self.recipe.goat.clusters)
         return self._trained()
 
-    def _trained(self) -> np.ndarray:
+    def _trained(self, limit: int | None = None) -> np.ndarray:
         """The classes that have boxes, most frequent first."""
         counts = np.array([each.object_count for each in self.shards.classes])
-        return unit_means(self.shards.prompts())[
-            np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        ]
+        rows = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        return unit_means(self.shards.prompts()[rows[:limit]])
 
     def _backgrounds(self) -> np.ndarray:
         return unit(embed_names(load_encoder(self.shards.text_encoder), BACKGROUNDS))

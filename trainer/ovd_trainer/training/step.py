@@ -135,7 +135,7 @@ def _align(state: State, data: StepData, ranks: Ranks) -> Iterator[dict[str, Ten
 
 
 def _step_counts(model: DetectionModel, data: StepData, ranks: Ranks) -> Tensor | None:
-    counts = [count for each in data.own if (count := model.count(each.batch)) is not None]
+    counts = [count for each in data.own if (count := model.count(each.batch.to(ranks.device))) is not None]
     if not counts:
         return None
     total = torch.stack(counts).sum(dim=0)
