@@ -36,6 +36,7 @@ class CopiedCache:
         options: dict[str, Any] = {self.keyword: self.cache}
         if self.length is not None:
             options["position_ids"] = torch.full_like(tokens_in, self.length + self.depth)
+            options["attention_mask"] = tokens_in.new_ones((len(tokens), self.length + self.depth + 1))
         self.depth += 1
         return self.forward(input_ids=tokens_in, use_cache=True, **options).logits[:, -1]
 
@@ -51,7 +52,16 @@ class Stepwise(Pretrained):
             return CopiedCache(self.model(**inputs, use_cache=True), self.model)
         tokens = self.plain_tokens(requests[0])
         output = self.model(input_ids=tokens, pixel_values=inputs.pixel_values, use_cache=True)
-        return CopiedCache(output, self.model, tokens.shape[1])
+        return CopiedCache(output, self._continue_git, tokens.shape[1])
+
+    def _continue_git(self, **inputs: Any) -> Any:
+        """In transformers 5.17, GIT adds its cache's length to the positions. This puts them back."""
+        own = {"position_ids": inputs["position_ids"]}
+        embeddings = self.model.git.embeddings
+        with embeddings.register_forward_pre_hook(
+            lambda _, args, given: (args, given | own), with_kwargs=True
+        ):
+            return self.model(**inputs)
 
     def plain_tokens(self, request: Request) -> torch.Tensor:
         """The start token and the opening, without the end token that the tokenizer adds."""
