@@ -25,10 +25,20 @@ MODELS = "import torch, open_clip"
 CHECKSUMS = (
     "import hashlib, pathlib; [hashlib.sha256(f.read_bytes()) for f in pathlib.Path('{}').rglob('*.*')]"
 )
+TOWER = """
+import torch, open_clip
+from ovd_corpus.hardware import choose_dtype, default_device
+place = dict(device=default_device(), dtype=choose_dtype(default_device()), memory_format=torch.channels_last)
+tower = open_clip.modified_resnet.ModifiedResNet((3, 4, 6, 3), 1024, 32).to(**place).eval().requires_grad_(False)
+tower.attnpool = torch.nn.Identity()
+for _ in range({}):
+    tower(torch.randn(1, 3, 416, 576).to(**place)).sum().item()
+"""
 FLOORS = {
     "start": ("starting Python", "pass"),
     "tables": ("importing pyarrow and Pillow", "import pyarrow.parquet, PIL.Image"),
     "import": ("importing torch and open_clip", MODELS),
+    "tower": ("open_clip's RN50 on as many images", TOWER),
     "json": ("`json.load`", "import json; json.load(open('{}', 'rb'))"),
     "checksums": ("SHA-256 of the files", CHECKSUMS),
 }
@@ -45,12 +55,12 @@ SMALL = [
     (
         "`train finetune`, 10 steps",
         "ovd-trainer train finetune --shards demo --out train --set steps=10",
-        "import",
+        "tower 20",
     ),
-    ("`evaluate`", "ovd-trainer evaluate train --shards demo", "import"),
-    ("`objectness`", "ovd-trainer objectness train --shards demo", "import"),
-    ("`detect`, one image", "ovd-trainer detect train photo.jpg --query cup cat", "import"),
-    ("`Detector`, one image", f'python -c "{DETECT}"', "import"),
+    ("`evaluate`", "ovd-trainer evaluate train --shards demo", "tower 5"),
+    ("`objectness`", "ovd-trainer objectness train --shards demo", "tower 5"),
+    ("`detect`, one image", "ovd-trainer detect train photo.jpg --query cup cat", "tower 1"),
+    ("`Detector`, one image", f'python -c "{DETECT}"', "tower 1"),
 ]
 
 
@@ -131,14 +141,14 @@ def run(data: Path) -> Iterator[Result]:
         (
             "`train finetune` on those, 10 steps",
             "ovd-trainer train finetune --shards dense --set steps=10",
-            "import",
+            "tower 20",
         ),
         (
             "`evaluate` on those: 300 images, 1,203 queries",
             "ovd-trainer evaluate train --shards dense",
-            "import",
+            "tower 300",
         ),
-        ("`detect`, 30 images", f"ovd-trainer detect train {many} --query cup cat 信号機", "import"),
+        ("`detect`, 30 images", f"ovd-trainer detect train {many} --query cup cat 信号機", "tower 30"),
     ]
     with TemporaryDirectory() as name:
         folder = Path(name)

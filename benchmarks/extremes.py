@@ -9,20 +9,20 @@ from benchmarks.ceiling import ceiling
 from benchmarks.commands import measure, time_commands, write_boxes
 from benchmarks.measure import Result
 
-OBJECTS = 200  # to caption
-
 
 def run(data: Path) -> Iterator[Result]:
     pictures = (data / "coco" / "val2017").resolve()
     paths, images = sorted(pictures.glob("*.jpg"))[:300], f"--images {shlex.quote(str(pictures))}"
     with TemporaryDirectory() as name:
         folder = Path(name)
-        for each in (1, OBJECTS):
-            write_boxes(folder / "boxes.json", paths[: OBJECTS // each], each, 50)
+        for count, each in ((100, 1), (1, 200)):
+            write_boxes(folder / "boxes.json", paths[:count], each, 50)
             command = f"ovd-pipeline captions boxes.json {images} --out captions-{each}"
             seconds, gigabytes = measure(shlex.split(command), folder)
-            title = f"`captions`, {OBJECTS} random boxes with odd names, {each} to an image"
-            yield Result(title, OBJECTS / seconds, f"objects/s, {gigabytes:.2f} GB", "the ceiling", ceiling())
+            title = f"`captions`, {count * each} random boxes with odd names, {each} to an image"
+            yield Result(
+                title, count * each / seconds, f"objects/s, {gigabytes:.2f} GB", "the ceiling", ceiling()
+            )
         write_boxes(folder / "names.json", paths, 270, 80_000)
         (folder / "data").symlink_to(data.resolve())
         distil = "ovd-pipeline train-captioner --captions-from captions-1 --limit 50 "
