@@ -29,7 +29,8 @@ TOWER = """
 import torch, open_clip
 from ovd_corpus.hardware import choose_dtype, default_device
 place = dict(device=default_device(), dtype=choose_dtype(default_device()), memory_format=torch.channels_last)
-tower = open_clip.modified_resnet.ModifiedResNet((3, 4, 6, 3), 1024, 32).to(**place).eval().requires_grad_(False)
+tower = open_clip.modified_resnet.ModifiedResNet((3, 4, 6, 3), 1024, 32).to(**place).eval()
+torch.set_grad_enabled(False)
 tower.attnpool = torch.nn.Identity()
 for _ in range({}):
     tower(torch.randn(1, 3, 416, 576).to(**place)).sum().item()
