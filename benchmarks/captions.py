@@ -53,7 +53,7 @@ def run(data: Path) -> Iterator[Result]:
     if wants_int8(CaptionSettings(), device):
         precision = str(choose_dtype(device)).removeprefix("torch.")
         yield whole_command(items[: objects // 3], "--set", f"precision={precision}")[1].beside(*plain)
-    for name, options, runs in (("static cache", STATIC, 1), ("static cache, compiled", COMPILED, 2)):
+    for name, options, runs in (("static cache", STATIC, 1), ("static cache, compiled", COMPILED, 3)):
         seconds = min(timed(partial(generate, items[:best], **options))[1] for _ in range(runs))
         yield rate.beside(f"`generate`, {name}", best / seconds)
     for kind in ("Q8_0", "F32") if shutil.which(llama_cpp.SERVER) else ():

@@ -78,7 +78,7 @@ class Sampler:
             each for start in range(0, len(crops), size) for each in self._batch(crops[start : start + size])
         ]
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _batch(self, crops: Sequence[Crop]) -> list[list[str]]:
         collections = [_Collection(crop, self.settings) for crop in crops]
         requests = [

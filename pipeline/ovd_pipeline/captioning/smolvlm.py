@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from ovd_corpus.hardware import can_compile
-from ovd_pipeline.captioning.cpu_layers import plain_attention, tune_for_cpu
+from ovd_pipeline.captioning.cpu_layers import ROUGH, plain_attention, tune_for_cpu
 from ovd_pipeline.captioning.int8 import use_int8
 from ovd_pipeline.captioning.interface import Decoding, Request
 from ovd_pipeline.captioning.pretrained import Pretrained
@@ -47,6 +47,7 @@ class SmolVLM(Pretrained):
 
     def quantise(self) -> None:
         use_int8(self.model)
+        self.model.config.vision_config._attn_implementation = ROUGH
         self.decoder.head = self.model.lm_head
 
     def prepare(self, crop: Image.Image) -> np.ndarray:
