@@ -68,7 +68,7 @@ def read_shard(store: Store, name: str, images: int) -> Iterator[Sample]:
 
 def _members(file: BinaryIO) -> Iterator[tuple[str, str, bytes]]:
     """Keys, extensions and contents. webdataset's own reader would take seconds to import torch."""
-    with tarfile.open(fileobj=file, mode="r|", bufsize=1 << 16) as tar:
+    with tarfile.open(fileobj=file, mode="r|") as tar:
         for member in tar:
             if content := tar.extractfile(member):
                 key, _, extension = member.name.rpartition(".")
