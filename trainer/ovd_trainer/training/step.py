@@ -95,15 +95,16 @@ def accumulate(
     for losses in _align(state, captioned, ranks) if captioned else ():
         backward(losses)
     vocabularies = state.negatives.vocabularies(state.step, data.targets, data.placed())
-    counts = _step_counts(state.model, data, ranks)
-    for loaded, vocabulary in zip(data.own, vocabularies, strict=True):
+    batches = [each.batch.to(ranks.device) for each in data.own]
+    counts = _step_counts(state.model, batches, ranks)
+    for loaded, batch, vocabulary in zip(data.own, batches, vocabularies, strict=True):
         vocabulary.step_counts = counts
         state.additions.add_open_texts(vocabulary)
         torch.manual_seed(stable_hash(state.recipe.seed, "micro-batch", loaded.number))
         more_to_come = loaded is not data.own[-1] and isinstance(module, DistributedDataParallel)
         with module.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
             with mixed_precision(ranks.device, state.recipe.run):
-                losses = module(loaded.batch.to(ranks.device), vocabulary.to(ranks.device))
+                losses = module(batch, vocabulary.to(ranks.device))
             backward(losses)
     return _add_up(parts, ranks)
 
@@ -134,8 +135,8 @@ def _align(state: State, data: StepData, ranks: Ranks) -> Iterator[dict[str, Ten
         yield losses
 
 
-def _step_counts(model: DetectionModel, data: StepData, ranks: Ranks) -> Tensor | None:
-    counts = [count for each in data.own if (count := model.count(each.batch.to(ranks.device))) is not None]
+def _step_counts(model: DetectionModel, batches: list[Batch], ranks: Ranks) -> Tensor | None:
+    counts = [count for batch in batches if (count := model.count(batch)) is not None]
     if not counts:
         return None
     total = torch.stack(counts).sum(dim=0)
