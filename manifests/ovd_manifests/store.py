@@ -4,6 +4,8 @@ import errno
 import hashlib
 import os
 import posixpath
+import re
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +17,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 from ovd_manifests.errors import UserError
 
-PARTIAL = ".partial"
+# A file that is being written. The form that begins with its target's name is ovdkit 0.2's.
+TEMPORARY = re.compile(r"(\.ovd-|(?P<target>.+)\.)[0-9a-f]{32}\.partial")
 
 
 class FileInfo(msgspec.Struct, frozen=True):
@@ -37,7 +40,7 @@ def _local_entry(item: os.DirEntry[str]) -> Entry | None:
         return None
 
 
-def describe(data: bytes) -> FileInfo:
+def describe(data: bytes | memoryview) -> FileInfo:
     return FileInfo(len(data), hashlib.sha256(data).hexdigest())
 
 
@@ -71,6 +74,18 @@ class Store:
         except Exception as error:  # every command's first call; each remote client has errors of its own
             raise UserError(f"cannot reach {self.show(name)}: {error}") from None
 
+    def is_file(self, name: str = "") -> bool:
+        return self.fs.isfile(self.path(name))
+
+    def names(self, folder: str = "") -> list[str]:
+        """Everything directly in a folder, broken links too, by its name in the store."""
+        if not self.is_local:
+            return [posixpath.join(folder, entry.name) for entry in self.entries(folder)]
+        try:
+            return sorted(posixpath.join(folder, item.name) for item in os.scandir(self.path(folder)))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
     def entries(self, folder: str = "") -> list[Entry]:
         """What is directly in a folder, sorted, with links followed; nothing if there is no such folder."""
         path = self.path(folder)
@@ -89,7 +104,7 @@ class Store:
     def sizes(self, folder: str = "") -> dict[str, int]:
         """The size of each finished file directly in a folder, by its name in the store."""
         files = (entry for entry in self.entries(folder) if not entry.is_folder)
-        return {posixpath.join(folder, f.name): f.size for f in files if not f.name.endswith(PARTIAL)}
+        return {posixpath.join(folder, f.name): f.size for f in files if not TEMPORARY.fullmatch(f.name)}
 
     def open(self, name: str) -> BinaryIO:
         return self.fs.open(self.path(name), "rb")
@@ -112,7 +127,7 @@ class Store:
         Without `replace`, a file that has that name by then stays, and this one is dropped.
         """
         final = self.path(name)
-        partial = f"{final}.{uuid.uuid4().hex}{PARTIAL}"
+        partial = posixpath.join(posixpath.dirname(final), f".ovd-{uuid.uuid4().hex}.partial")
         self.fs.makedirs(posixpath.dirname(final), exist_ok=True)
         try:
             with self.fs.open(partial, "wb") as file:
@@ -132,18 +147,25 @@ class Store:
             with suppress(FileNotFoundError):
                 self.fs.rm_file(partial)
 
-    def write(self, name: str, data: bytes) -> FileInfo:
+    def write(self, name: str, data: bytes | memoryview) -> FileInfo:
         with self.create(name) as file:
             file.write(data)
         return describe(data)
 
     def remove(self, name: str) -> None:
-        """Remove a file or a folder with all that is in it, if it is there."""
+        """Remove a file, if it is there."""
         with suppress(FileNotFoundError):
-            self.fs.rm(self.path(name), recursive=True)
+            self.fs.rm_file(self.path(name))
 
-    def remove_partial_files(self, folder: str) -> None:
-        """Remove what killed writers left behind in a folder."""
-        for entry in self.entries(folder):
-            if entry.name.endswith(PARTIAL):
-                self.remove(posixpath.join(folder, entry.name))
+    def remove_folder(self, name: str) -> None:
+        """Remove a folder with all that is in it. A twin run may be doing the same."""
+        if self.is_local:
+            shutil.rmtree(self.path(name), ignore_errors=True)
+        else:
+            with suppress(FileNotFoundError):
+                self.fs.rm(self.path(name), recursive=True)
+
+    def remove_if_empty(self, folder: str) -> None:
+        if self.is_local:  # object storage has no empty folders
+            with suppress(OSError):
+                self.fs.rmdir(self.path(folder))

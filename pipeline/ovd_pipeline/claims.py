@@ -1,22 +1,26 @@
 """Deciding what a run's output depends on, and refusing to mix it with work that depended on other things."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ovd_corpus.clip_files import clip_folder, clip_reference
-from ovd_manifests.captions import CAPTIONS
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, read_manifest
-from ovd_manifests.settings import as_plain, differences
+from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef
+from ovd_manifests.ownership import claims
+from ovd_manifests.ownership.claims import Claim
+from ovd_manifests.ownership.layout import Layout
+from ovd_manifests.settings import as_plain
 from ovd_manifests.store import Store
 from ovd_pipeline.captioning.files import captioner_folder, captioner_reference
 from ovd_pipeline.datasets.spec import Spec
-from ovd_pipeline.ledger import Claim, read_claim
 from ovd_pipeline.plan import Plan
 from ovd_pipeline.settings import CAPTION_KEYS
 from ovd_pipeline.task import Hardware, even_unit_size
 
+LAYOUT = Layout(
+    r"(shards|captions)/[^/]+\.(tar|parquet)|(classes|skipped)\.parquet|prompts(-mean80)?\.npy|manifest\.json",
+    ("shards", "captions"),
+)
 # Settings that shape the data are covered by the plan's fingerprints instead.
 _SHARD_KEYS = ("command", "text_encoder", "mean_prompt", "shard_images", "exif", "benchmark")
 
@@ -32,48 +36,29 @@ def binding_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: settings[key] for key in (*_SHARD_KEYS, *CAPTION_KEYS) if key in settings}
 
 
-def claim_of(manifest: Manifest) -> Claim:
-    return Claim(binding_settings(manifest.settings), manifest.inputs, manifest.models, manifest.units)
-
-
-def earlier_claim(out: Store) -> Claim | None:
-    """Of the finished or unfinished run in this folder."""
-    claim = read_claim(out)
-    if out.exists(MANIFEST):
-        return claim_of(read_manifest(out, "shards"))
-    if claim is None and (out.sizes(CAPTIONS) or out.sizes("shards")) and read_claim(out) is None:
-        raise UserError(f"{out.show()} holds captions or shards of unknown origin: use another --out")
-    return claim
-
-
-def check_same_run(earlier: Claim, settings: dict[str, Any], inputs: dict[str, str], out: Store) -> None:
-    if changes := _changes(earlier, settings, inputs, {*_SHARD_KEYS, *CAPTION_KEYS}):
-        advice = "Use another --out, or delete that folder to start again."
-        if (
-            out.exists(MANIFEST)
-            and "captioner" in settings
-            and not _changes(earlier, settings, inputs, {"command", "exif", *CAPTION_KEYS})
-        ):
-            advice = f"To reuse its captions, add: --out NEW --captions-from {out.show()}"
-        raise UserError("\n".join([f"{out.show()} holds a different run:", *changes, advice]))
+def earlier_claim(out: Store, settings: dict[str, Any], inputs: dict[str, str]) -> Claim | None:
+    """Of this same run, finished or not. A different run is refused."""
+    earlier = claims.earlier_claim(out, "shards", LAYOUT)
+    if earlier is None:
+        return None
+    advice = claims.START_AGAIN
+    if out.exists(MANIFEST) and "captioner" in settings and not _caption_changes(earlier, settings, inputs):
+        advice = f"To reuse its captions, add: --out NEW --captions-from {out.show()}"
+    claims.check_same_run(out, earlier, binding_settings(settings), inputs, advice)
+    earlier.settings = binding_settings(earlier.settings)
+    return earlier
 
 
 def check_same_captions(
     source: Manifest, settings: dict[str, Any], inputs: dict[str, str], where: Store
 ) -> None:
-    if changes := _changes(claim_of(source), settings, inputs, {"command", "exif", *CAPTION_KEYS}):
-        raise UserError("\n".join([f"the captions in {where.show()} do not belong to this run:", *changes]))
+    if changes := _caption_changes(claims.claim_of(source), settings, inputs):
+        raise UserError("\n  ".join([f"the captions in {where.show()} do not belong to this run:", *changes]))
 
 
-def _changes(
-    earlier: Claim, settings: dict[str, Any], inputs: dict[str, str], keys: Collection[str]
-) -> list[str]:
-    if earlier.settings.get("command") != settings["command"]:
-        keys = ["command"]
-    before, after = ({key: each.get(key) for key in keys} for each in (earlier.settings, settings))
-    lines = differences(before, after)
-    lines += [f"the {name} are not the same" for name in inputs if earlier.inputs.get(name) != inputs[name]]
-    return [f"  {line}" for line in lines]
+def _caption_changes(earlier: Claim, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
+    keys = ("command", "exif", *CAPTION_KEYS)
+    return claims.changes_since(earlier, {key: settings.get(key) for key in keys}, inputs)
 
 
 def fetch_model(role: str, name: str, pinned: ModelRef | None = None) -> ModelRef:

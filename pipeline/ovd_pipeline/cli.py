@@ -119,9 +119,10 @@ def report(
     from ovd_manifests.corpus import Corpus
     from ovd_manifests.manifest import read_manifest
     from ovd_manifests.store import Store
-    from ovd_pipeline.reports.page import write_page
+    from ovd_pipeline.reports.page import REPORT, page_results
 
     store = Store(folder)
+    results = page_results(Store(out or folder))
     if read_manifest(store).kind == "corpus":
         from ovd_pipeline.reports.corpus import corpus_page
 
@@ -130,7 +131,8 @@ def report(
         from ovd_pipeline.reports.shards import shards_page
 
         page = shards_page(store, read_manifest(store, "shards"))
-    print(write_page(Store(out or folder), page))
+    results.write(REPORT, page.encode())
+    print(results.store.show(REPORT))
 
 
 @app.command()

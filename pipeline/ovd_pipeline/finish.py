@@ -8,8 +8,10 @@ from ovd_manifests.arrays import join_arrays
 from ovd_manifests.classes import CLASSES, MEAN_PROMPTS, PROMPTS, write_classes
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import Manifest
+from ovd_manifests.ownership.claims import WORK, finish
 from ovd_manifests.skipped import SKIPPED, write_skipped
-from ovd_pipeline.ledger import WORK, Ledger, Receipt
+from ovd_pipeline.claims import LAYOUT
+from ovd_pipeline.ledger import Ledger, Receipt
 from ovd_pipeline.plan import Plan
 from ovd_pipeline.task import Task
 
@@ -67,5 +69,5 @@ def finish_output(
         shards={name: receipt.counts["images"] for receipt in by_task["shards"] for name in receipt.files},
         benchmark=settings.get("benchmark"),
     )
-    ledger.close(manifest)
+    finish(out, LAYOUT, manifest)
     return manifest

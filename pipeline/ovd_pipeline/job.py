@@ -9,13 +9,14 @@ import numpy as np
 
 from ovd_manifests.captions import CAPTIONS, captions_name
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import MANIFEST, Manifest, damaged_files, read_manifest
+from ovd_manifests.manifest import MANIFEST, Manifest, read_manifest
+from ovd_manifests.ownership.claims import Claim, finished_manifest, stake
 from ovd_manifests.store import Store
 from ovd_pipeline import claims
 from ovd_pipeline.class_means import store_class_means
 from ovd_pipeline.datasets.spec import Spec
 from ovd_pipeline.finish import finish_output
-from ovd_pipeline.ledger import WORK, Claim, Ledger, Receipt, clean_up
+from ovd_pipeline.ledger import Ledger, Receipt
 from ovd_pipeline.plan import Plan, StoredImages, make_plan, write_images
 from ovd_pipeline.repair import reopen_damaged, salvage_captions
 from ovd_pipeline.runner import Runner
@@ -45,16 +46,14 @@ def run_job(
     settings, inputs = claims.run_settings(spec, with_captions), plan.fingerprints()
     seconds = time.monotonic() - start
 
-    earlier = claims.earlier_claim(out)
-    if earlier:
-        claims.check_same_run(earlier, settings, inputs, out)
-    if manifest := finished_manifest(out):
+    earlier = claims.earlier_claim(out, settings, inputs)
+    if manifest := finished_manifest(out, claims.LAYOUT):
         return manifest
     source = read_manifest(captions_from, "shards") if captions_from else None
     if source and captions_from:
         claims.check_same_captions(source, settings, inputs, captions_from)
     ledger = Ledger(out, earlier or _new_claim(spec, plan, settings, inputs, runner, source))
-    ledger.stake()
+    stake(out, ledger.claim)
     try:
         claims.fetch_model("text_encoder", spec.text_encoder, ledger.claim.models["text_encoder"])
         context = _store_plan(spec, plan, with_captions, ledger)
@@ -71,7 +70,7 @@ def run_job(
             return None
         return finish_output(ledger, tasks, plan, settings, seconds)
     except (UserError, OSError):
-        if manifest := finished_manifest(out):  # a twin run got there first, and cleared the work folder
+        if manifest := finished_manifest(out, claims.LAYOUT):  # a twin finished, and cleared the work folder
             return manifest
         raise
 
@@ -85,18 +84,6 @@ def run_in_turn(runner: Runner, tasks: Sequence[Task], part: tuple[int, int] = (
     for task in tasks[1:]:
         runner.run(task, task.unfinished())
     return True
-
-
-def finished_manifest(out: Store) -> Manifest | None:
-    """The manifest, if there is one and every file it lists is there."""
-    if not out.exists(MANIFEST):
-        return None
-    manifest = read_manifest(out)
-    if damaged_files(out, manifest.files, checksums=False):
-        return None
-    if out.exists(WORK):
-        clean_up(out, manifest)
-    return manifest
 
 
 def _new_claim(

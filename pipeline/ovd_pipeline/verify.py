@@ -1,9 +1,9 @@
 """Checking an output against its manifest."""
 
-from ovd_manifests.captions import CAPTIONS
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import damaged_files, read_manifest
+from ovd_manifests.manifest import MANIFEST, damaged_files, read_manifest
 from ovd_manifests.store import Store
+from ovd_pipeline.claims import LAYOUT
 
 MAX_SHOWN = 20
 
@@ -12,8 +12,9 @@ def verify_output(out: Store) -> str:
     """A line that says all is well, or an error that names each file that is not."""
     manifest = read_manifest(out)
     problems = damaged_files(out, manifest.files)
-    for folder in ("shards", CAPTIONS):
-        problems |= {name: "not in the manifest" for name in out.sizes(folder) if name not in manifest.files}
+    if manifest.kind == "shards":
+        strays = set(LAYOUT.present(out)) - {MANIFEST, *manifest.files}
+        problems |= dict.fromkeys(sorted(strays), "not in the manifest")
     lines = [f"{out.show(name)}: {problem}" for name, problem in problems.items()]
     for noun in ("images", "objects") if manifest.kind == "shards" else ():
         kept, skipped, read = (manifest.counts.get(f"{part}{noun}", 0) for part in ("", "skipped_", "input_"))

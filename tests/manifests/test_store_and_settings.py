@@ -28,7 +28,7 @@ def test_a_file_appears_whole_or_not_at_all(tmp_path, folder):
     with store.create("a/b", replace=False) as file:
         file.write(b"late")
     assert (store.describe("a/b"), (tmp_path / folder / "a/b").read_bytes()) == (info, b"whole")
-    store.remove("a")
+    store.remove_folder("a")
     assert store.entries() == []
 
 

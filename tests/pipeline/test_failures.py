@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from ovd_manifests.errors import UserError
+from ovd_manifests.ownership.claims import Claim
 from ovd_manifests.store import Store
 from ovd_pipeline import runner as runner_module
-from ovd_pipeline.ledger import Claim, Ledger, Receipt
+from ovd_pipeline.ledger import Ledger, Receipt
 from ovd_pipeline.task import Task
 from ovd_pipeline.verify import verify_output
 from tests.pipeline.helpers import InlineRunner, coco, run, write_coco
@@ -72,14 +73,6 @@ def test_two_runs_on_one_folder(job, tmp_path):
         child.join()
     assert 0 in [child.exitcode for child in children]
     assert_same(tmp_path, start_job(tmp_path), expected)
-
-
-def test_rival_claims_cannot_both_stand(tmp_path):
-    one, other = (Ledger(Store(tmp_path), Claim({"seed": seed}, {}, {}, {})) for seed in (0, 1))
-    one.stake()
-    with pytest.raises(UserError, match="two different runs"):
-        other.stake()
-    one.stake()
 
 
 @pytest.mark.parametrize("writes", [1, 5, 16, 24])

@@ -123,7 +123,7 @@ def test_changed_settings_or_inputs_are_refused(finished, dataset, tiny, copy, t
         run(dataset, copy, [*tiny, "margin=0"])
     with pytest.raises(UserError, match="--captions-from"):
         run(dataset, copy, [*tiny, "shard_images=1"])
-    with pytest.raises(UserError, match="annotations are not the same"):
+    with pytest.raises(UserError, match="annotations: not the same"):
         run(dataset, copy, [*tiny, "names.cup=mug"])
     with pytest.raises(UserError, match="command: was 'captions'"):
         run(dataset, copy, tiny, with_captions=False)

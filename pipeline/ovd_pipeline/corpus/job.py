@@ -15,16 +15,18 @@ from ovd_corpus.names import concept_texts
 from ovd_manifests.arrays import array_bytes, join_arrays, read_array
 from ovd_manifests.corpus import CONCEPTS, EMBEDDINGS, EXCLUDED, Concept, centroids_name, concepts_bytes
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import MANIFEST, Manifest, read_manifest
-from ovd_manifests.settings import as_plain, differences
+from ovd_manifests.manifest import MANIFEST, Manifest
+from ovd_manifests.ownership import claims
+from ovd_manifests.ownership.claims import Claim
+from ovd_manifests.ownership.layout import Layout
+from ovd_manifests.settings import as_plain
 from ovd_manifests.store import FileInfo, Store
 from ovd_pipeline.claims import fetch_model
 from ovd_pipeline.corpus.caption_files import PIECE_BYTES
 from ovd_pipeline.corpus.inputs import Inputs, digest
 from ovd_pipeline.datasets.rare_names import NameFilter
 from ovd_pipeline.finish import all_receipts
-from ovd_pipeline.job import finished_manifest
-from ovd_pipeline.ledger import WORK, Claim, Ledger, Receipt, read_claim
+from ovd_pipeline.ledger import Ledger, Receipt
 from ovd_pipeline.repair import reopen_damaged
 from ovd_pipeline.runner import Runner
 from ovd_pipeline.settings import CorpusSettings
@@ -33,6 +35,7 @@ from ovd_pipeline.summary import FROM_SOURCE
 from ovd_pipeline.task import Task, unit_sizes
 
 COMMAND = "corpus-clusters"
+LAYOUT = Layout(r"(concepts|excluded)\.parquet|(embeddings|centroids-\d+)\.npy|manifest\.json")
 UNIT_CONCEPTS = 512  # the same on any hardware, so that the embeddings do not depend on it
 
 
@@ -52,13 +55,13 @@ def build_corpus(settings: CorpusSettings, inputs: Inputs, out: Store, runner: R
         fingerprints = inputs.fingerprints() | {"word lists": digest(sources)}
 
     earlier = _earlier_claim(out, recorded, fingerprints)
-    if manifest := finished_manifest(out):
+    if manifest := claims.finished_manifest(out, LAYOUT):
         return manifest
     pinned = earlier.models["text_encoder"] if earlier else None
     models = {"text_encoder": fetch_model("text_encoder", settings.text_encoder, pinned)}
     units = {"concepts": UNIT_CONCEPTS, "caption_bytes": PIECE_BYTES}
     ledger = Ledger(out, earlier or Claim(recorded, fingerprints, models, units))
-    ledger.stake()
+    claims.stake(out, ledger.claim)
     try:
         reopen_damaged(out)
         concepts, excluded = selection or build.select(sources | build.mine(ledger))
@@ -70,7 +73,7 @@ def build_corpus(settings: CorpusSettings, inputs: Inputs, out: Store, runner: R
             files[EXCLUDED] = out.write(EXCLUDED, concepts_bytes(excluded))
         files |= build.cluster(ledger)
     except (UserError, OSError):
-        if manifest := finished_manifest(out):  # a twin run got there first, and cleared the work folder
+        if manifest := claims.finished_manifest(out, LAYOUT):  # a twin finished, and cleared the work folder
             return manifest
         raise
     build.counts.update(FROM_SOURCE + source for concept in concepts for source in concept.sources)
@@ -84,37 +87,22 @@ def build_corpus(settings: CorpusSettings, inputs: Inputs, out: Store, runner: R
         seconds={name: round(value, 2) for name, value in build.seconds.items()},
         files=files,
     )
-    ledger.close(manifest)
+    claims.finish(out, LAYOUT, manifest)
     return manifest
 
 
 def _earlier_claim(out: Store, settings: dict[str, Any], inputs: dict[str, str]) -> Claim | None:
     """Of this same run. A different one is refused, unless it stopped before it embedded anything."""
-    claim = read_claim(out)
-    if out.exists(MANIFEST):
-        manifest = read_manifest(out, "corpus")
-        claim = Claim(manifest.settings, manifest.inputs, manifest.models, manifest.units)
-    if claim is None:
-        if any(name in (CONCEPTS, EMBEDDINGS) or name.startswith("centroids-") for name in out.sizes()):
-            raise UserError(f"{out.show()} holds a corpus of unknown origin: use another --out")
+    earlier = claims.earlier_claim(out, "corpus", LAYOUT)
+    if earlier is None:
         return None
-    if claim.settings.get("command") != COMMAND:
-        raise UserError(f"{out.show()} holds unfinished shards: use another --out")
-    changes = differences(claim.settings, settings)
-    changes += [
-        f"{name}: not the same"
-        for name in sorted({*inputs, *claim.inputs})
-        if inputs.get(name) != claim.inputs.get(name)
-    ]
-    if not changes:
-        return claim
-    if out.exists(MANIFEST) or out.exists(Ledger(out, claim).scratch("embedded")):
-        advice = "Use another --out, or delete that folder to start again."
-        raise UserError(
-            "\n".join(["\n  ".join([f"{out.show()} holds a different corpus:", *changes]), advice])
-        )
-    out.remove(WORK)  # most likely stopped by a fault in its inputs, which this run puts right
-    return None
+    has_embedded = out.exists(MANIFEST) or out.exists(Ledger(out, earlier).scratch("embedded"))
+    is_corpus = earlier.settings.get("command") == COMMAND
+    if is_corpus and not has_embedded and claims.changes_since(earlier, settings, inputs):
+        claims.abandon_work(out, LAYOUT)  # most likely stopped by a fault in its inputs, now put right
+        return None
+    claims.check_same_run(out, earlier, settings, inputs)
+    return earlier
 
 
 class _Build:
@@ -175,6 +163,7 @@ class _Build:
         stage = partial(build_stage, "concepts", "ConceptStage", ledger, ledger.scratch("embedded"), texts)
         sizes = unit_sizes(len(texts), ledger.claim.units["concepts"])
         receipts = self._run(Task("embedding", "concepts", sizes, stage, ledger))
+        claims.stake(ledger.out, ledger.claim)  # until it had embedded something, another run could take over
         parts = [name for receipt in receipts for name in receipt.files]
         return join_arrays(ledger.out, parts, EMBEDDINGS, len(texts))
 

@@ -4,9 +4,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ovd_manifests.ownership.results import Results
 from ovd_manifests.store import Store
 
 REPORT = "report.html"
+_RELEASED_MARKS = (b"--paper: #fff; --ink: #1d2129;", b"<h2>How it was made</h2>")  # on ovdkit 0.2's pages
 
 
 def render(template: str, **values: Any) -> str:
@@ -22,7 +24,10 @@ def render(template: str, **values: Any) -> str:
     return environment.get_template(template).render(**values)
 
 
-def write_page(folder: Store, page: str) -> str:
-    """Returns where the page is."""
-    folder.write(REPORT, page.encode())
-    return folder.show(REPORT)
+def page_results(folder: Store) -> Results:
+    return Results(folder, [REPORT], _is_released_page)
+
+
+def _is_released_page(folder: Store, name: str) -> bool:
+    page = folder.read(name)
+    return all(mark in page for mark in _RELEASED_MARKS)

@@ -16,15 +16,20 @@ from ovd_manifests.arrays import join_arrays, read_array, read_table
 from ovd_manifests.errors import UserError
 from ovd_manifests.hub import model_folder, model_revision
 from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, damaged_files, read_manifest
-from ovd_manifests.settings import as_plain, differences
+from ovd_manifests.ownership import claims
+from ovd_manifests.ownership.claims import Claim
+from ovd_manifests.ownership.layout import Layout
+from ovd_manifests.settings import as_plain
 from ovd_manifests.store import Store
 from ovd_pipeline.captioning.files import MODEL_FILES, has_model_files
 from ovd_pipeline.finish import all_receipts
-from ovd_pipeline.ledger import Claim, Ledger, Receipt, read_claim
+from ovd_pipeline.ledger import Ledger, Receipt
 from ovd_pipeline.runner import Runner
 from ovd_pipeline.style.settings import StyleSettings
 from ovd_pipeline.style.sources import excluded_images, read_chunks
 from ovd_pipeline.task import Hardware, Stage, Task
+
+LAYOUT = Layout(r"[^/]+\.(json|txt|jinja|model|safetensors)")  # whatever transformers writes, or would read
 
 
 def embed_and_train(
@@ -45,15 +50,13 @@ def embed_and_train(
     for chunk in chunks:
         digest.update(chunk)
     claim = Claim(as_plain(settings), {"examples": digest.hexdigest()}, {}, {})
-    earlier = read_manifest(out, "captioner") if out.exists(MANIFEST) else read_claim(out)
-    if earlier and (changes := differences(earlier.settings | earlier.inputs, claim.settings | claim.inputs)):
-        raise UserError("\n  ".join([f"{out.show()} holds a different run; use another --out:", *changes]))
-    if isinstance(earlier, Manifest):
-        for name, problem in damaged_files(out, earlier.files, checksums=False).items():
+    if earlier := claims.earlier_claim(out, "captioner", LAYOUT):
+        claims.check_same_run(out, earlier, claim.settings, claim.inputs)
+    if manifest := claims.finished_manifest(out, LAYOUT):
+        return manifest
+    if out.exists(MANIFEST):
+        for name, problem in damaged_files(out, read_manifest(out).files, checksums=False).items():
             raise UserError(f"{out.show(name)}: {problem}; delete that folder to train again")
-        return earlier
-    if earlier is None and out.sizes():
-        raise UserError(f"{out.show()} is not empty: use another --out")
 
     language_model = _language_model(settings.language_model)
     claim.models = {
@@ -61,7 +64,7 @@ def embed_and_train(
         "language_model": ModelRef(settings.language_model, model_revision(language_model)),
     }
     ledger = Ledger(out, earlier or claim)
-    ledger.stake()
+    claims.stake(out, ledger.claim)
     task = Task("examples", "chunks", [1] * len(chunks), partial(_example_stage, ledger, excluded), ledger)
     for unit in task.unfinished():
         out.write(ledger.scratch(f"chunks/{unit}.json"), chunks[unit])
@@ -85,9 +88,9 @@ def embed_and_train(
             "examples": round(sum(r.seconds for r in receipts), 2),
             "training": round(time.monotonic() - start, 2),
         },
-        files={name: out.describe(name) for name in out.sizes()},
+        files={name: out.describe(name) for name in LAYOUT.present(out)},
     )
-    ledger.close(manifest)
+    claims.finish(out, LAYOUT, manifest)
     return manifest
 
 

@@ -6,6 +6,7 @@ import torch
 
 from ovd_corpus.clip_files import REPOSITORIES, clip_reference, same_encoder
 from ovd_manifests.errors import UserError
+from ovd_manifests.ownership.layout import Layout
 from ovd_manifests.settings import as_plain, differences
 from ovd_manifests.store import Store
 from ovd_trainer.checkpoint import FOLDER, Checkpoint, Header, saved_names, write_checkpoint
@@ -134,7 +135,7 @@ def open_state(
         ranks.say(f"Resuming from {saved.url}")
         if position is not saved.header.position:
             ranks.say("The micro-batch or the number of readers has changed, so the data starts a new epoch.")
-    ranks.on_first(lambda: out.remove_partial_files(FOLDER))
+    ranks.on_first(lambda: Layout(rf"{FOLDER}/step-\d+\.safetensors", (FOLDER,)).remove_temporary_files(out))
     return state
 
 
