@@ -17,7 +17,7 @@ from benchmarks.measure import Result, timed
 from benchmarks.own_crop import GROUP, Item, Judge, choose_items, write_items
 from ovd_corpus.hardware import choose_dtype, default_device
 from ovd_pipeline.captioning.loading import wants_int8
-from ovd_pipeline.settings import CaptionSettings
+from ovd_pipeline.captioning.settings import CaptionSettings
 
 # The command's objects, and the batches of `generate`, whose first warms it up.
 SIZES = {"cpu": (480, (1, 3, 4, 8, 16)), "cuda": (100_000, (8, 8, 16, 32, 64, 128))}

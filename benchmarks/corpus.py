@@ -23,9 +23,9 @@ from ovd_corpus.tagging import count_concepts
 from ovd_corpus.text_encoder import TextEncoder
 from ovd_manifests.corpus import Corpus
 from ovd_manifests.store import Store
-from ovd_pipeline.corpus.caption_files import cut_into_pieces, read_captions
-from ovd_pipeline.corpus.job import UNIT_CONCEPTS
-from ovd_pipeline.settings import CorpusSettings
+from ovd_pipeline.jobs.corpus.caption_files import cut_into_pieces, read_captions
+from ovd_pipeline.jobs.corpus.job import UNIT_CONCEPTS
+from ovd_pipeline.jobs.corpus.settings import CorpusSettings
 
 BASELINE_TEXTS = 128  # open_clip pads each text to 77 tokens, so any texts cost the same
 CLUSTERED = 7000  # concepts; scikit-learn takes minutes on them all

@@ -7,8 +7,8 @@ from ovd_corpus.hardware import choose_dtype, default_device
 from ovd_pipeline.captioning.files import captioner_folder
 from ovd_pipeline.captioning.phrases import answer_opening
 from ovd_pipeline.captioning.pretrained import Pretrained, load_model
+from ovd_pipeline.captioning.settings import CaptionSettings
 from ovd_pipeline.captioning.vocabulary import Vocabulary
-from ovd_pipeline.settings import CaptionSettings
 
 STATIC = {"cache_implementation": "static", "disable_compile": True}
 COMPILED = {"cache_implementation": "static", "compile_config": CompileConfig()}

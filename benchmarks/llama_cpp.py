@@ -21,7 +21,7 @@ from joblib import cpu_count
 from benchmarks.own_crop import Item
 from ovd_pipeline.captioning.phrases import answer_opening
 from ovd_pipeline.captioning.pretrained import Pretrained
-from ovd_pipeline.settings import CaptionSettings
+from ovd_pipeline.captioning.settings import CaptionSettings
 
 SERVER = "llama-server"
 CROPS_AT_ONCE = 2

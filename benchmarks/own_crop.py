@@ -12,7 +12,7 @@ from PIL import Image
 
 from ovd_corpus.image_encoder import ImageEncoder
 from ovd_corpus.text_encoder import TextEncoder
-from ovd_pipeline.geometry import crop_with_margin
+from ovd_pipeline.datasets.geometry import crop_with_margin
 
 GROUP = 8
 MIN_SIDE = 32  # pixels; smaller crops show too little for any caption to be judged by

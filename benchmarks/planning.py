@@ -14,8 +14,9 @@ import numpy as np
 
 from benchmarks.measure import Result
 from ovd_manifests.store import Store
+from ovd_pipeline.datasets.plan import make_plan
 from ovd_pipeline.datasets.spec import load_dataset
-from ovd_pipeline.plan import make_plan, write_images
+from ovd_pipeline.jobs.shards.stored_plan import write_images
 
 IMAGES, OBJECTS_PER_IMAGE, NAMES = 108_000, 23.2, 80_000
 

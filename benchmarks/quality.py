@@ -18,10 +18,10 @@ import typer
 from benchmarks.own_crop import GROUP, Judge, choose_items, write_items
 from ovd_manifests.captions import captions_name
 from ovd_manifests.store import Store
-from ovd_pipeline import class_means
 from ovd_pipeline.datasets.spec import load_dataset
-from ovd_pipeline.job import run_job
-from ovd_pipeline.task import Hardware, Task
+from ovd_pipeline.engine.task import Hardware, Task
+from ovd_pipeline.jobs.shards import class_means
+from ovd_pipeline.jobs.shards.job import run_job
 
 UNIT = 16
 POOL = 400  # objects that may be judged; selection's reference crops come only from others

@@ -15,8 +15,8 @@ from PIL import Image
 from benchmarks.planning import peak_gigabytes, write_visual_genome
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.spec import load_dataset
-from ovd_pipeline.job import run_job
-from ovd_pipeline.runner import Runner
+from ovd_pipeline.engine.runner import Runner
+from ovd_pipeline.jobs.shards.job import run_job
 
 
 class Parrot:

@@ -28,7 +28,7 @@ def tiny_captioner(tmp_path_factory):
 @pytest.fixture(scope="session")
 def runner():
     """One private Ray for every test that needs one."""
-    from ovd_pipeline.runner import Runner
+    from ovd_pipeline.engine.runner import Runner
 
     with Runner() as shared:
         yield shared

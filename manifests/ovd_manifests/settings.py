@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import yaml
@@ -12,6 +12,7 @@ from msgspec import inspect
 from ovd_manifests.errors import UserError
 
 T = TypeVar("T")
+Positive = Annotated[int, msgspec.Meta(ge=1)]
 BUNDLED = Path(__file__).parent
 
 

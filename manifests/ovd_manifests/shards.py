@@ -17,9 +17,14 @@ from PIL import Image
 from ovd_manifests.arrays import array_bytes, parse_array
 from ovd_manifests.errors import UserError
 from ovd_manifests.images import FORMATS
+from ovd_manifests.ownership.layout import Layout
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.store import Store
 
+LAYOUT = Layout(
+    r"(shards|captions)/[^/]+\.(tar|parquet)|(classes|skipped)\.parquet|prompts(-mean80)?\.npy|manifest\.json",
+    ("shards", "captions"),
+)
 _RECORD = msgspec.json.Decoder(ImageRecord)
 
 

@@ -50,9 +50,9 @@ def make_shards(
     part: Part = "1/1",
 ) -> None:
     from ovd_manifests.store import Store
-    from ovd_pipeline.job import run_job
-    from ovd_pipeline.runner import Runner
-    from ovd_pipeline.summary import summarise
+    from ovd_pipeline.engine.runner import Runner
+    from ovd_pipeline.jobs.shards.job import run_job
+    from ovd_pipeline.reports.summary import summarise
 
     share = _parse_part(part)
     spec, name = _load(dataset, data, overrides, images=images, split=split, limit=limit)
@@ -93,11 +93,11 @@ def corpus_clusters(
     """Gather, embed and cluster the open corpus."""
     from ovd_manifests.settings import resolve
     from ovd_manifests.store import Store
-    from ovd_pipeline.corpus.inputs import read_inputs
-    from ovd_pipeline.corpus.job import build_corpus
-    from ovd_pipeline.runner import Runner
-    from ovd_pipeline.settings import CorpusSettings
-    from ovd_pipeline.summary import summarise_corpus
+    from ovd_pipeline.engine.runner import Runner
+    from ovd_pipeline.jobs.corpus.inputs import read_inputs
+    from ovd_pipeline.jobs.corpus.job import build_corpus
+    from ovd_pipeline.jobs.corpus.settings import CorpusSettings
+    from ovd_pipeline.reports.summary import summarise_corpus
 
     if more_captions and (not captions or concepts or exclude):
         raise UserError(f"put --captions, --concepts or --exclude before '{more_captions[0]}'")
@@ -151,10 +151,10 @@ def train_captioner(
     """Train PCL's style-conditioned captioner, for --set captioner=OUT."""
     from ovd_manifests.settings import resolve
     from ovd_manifests.store import Store
-    from ovd_pipeline.runner import Runner
-    from ovd_pipeline.style import job
-    from ovd_pipeline.style.settings import StyleSettings
-    from ovd_pipeline.summary import summarise_captioner
+    from ovd_pipeline.engine.runner import Runner
+    from ovd_pipeline.jobs.captioner import job
+    from ovd_pipeline.jobs.captioner.settings import StyleSettings
+    from ovd_pipeline.reports.summary import summarise_captioner
 
     settings, store = resolve(StyleSettings, {"limit": limit}, overrides, "train-captioner"), Store(out)
     with Runner(address, workers, nodes=nodes) as runner:
@@ -176,7 +176,7 @@ def inspect(
 ) -> None:
     """Count a dataset, say what would be skipped, and draw a few images."""
     from ovd_manifests.store import Store
-    from ovd_pipeline.inspection import inspect_dataset
+    from ovd_pipeline.reports.inspection import inspect_dataset
 
     spec, name = _load(dataset, data, overrides, images=images, split=split, limit=limit)
     print(inspect_dataset(spec, Store(out or f"out/{name}-inspect")))
@@ -186,7 +186,7 @@ def inspect(
 def verify(out: Annotated[str, Argument(help="A finished output.")]) -> None:
     """Check an output's files against its manifest."""
     from ovd_manifests.store import Store
-    from ovd_pipeline.verify import verify_output
+    from ovd_pipeline.reports.verify import verify_output
 
     print(verify_output(Store(out)))
 
@@ -194,8 +194,8 @@ def verify(out: Annotated[str, Argument(help="A finished output.")]) -> None:
 @app.command()
 def fetch(dataset: Dataset = "demo", overrides: Overrides = None) -> None:
     """Cache a job's models, for nodes with no internet."""
-    from ovd_pipeline.claims import fetch_model
     from ovd_pipeline.datasets.spec import load_spec
+    from ovd_pipeline.engine.models import fetch_model
 
     spec = load_spec(dataset, overrides=overrides or ())
     for role in ("captioner", "text_encoder"):
@@ -206,7 +206,7 @@ def fetch(dataset: Dataset = "demo", overrides: Overrides = None) -> None:
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def node(context: typer.Context) -> None:
     """Run a cluster's node. Takes the options of `ray start`: --head, or --address HOST:PORT."""
-    from ovd_pipeline.runner import run_node
+    from ovd_pipeline.engine.runner import run_node
 
     raise typer.Exit(run_node(context.args))
 

@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from ovd_manifests.store import Store
+from ovd_pipeline.datasets.loading import Loader
+from ovd_pipeline.datasets.plan import make_plan
 from ovd_pipeline.datasets.spec import load_dataset
-from ovd_pipeline.job import run_job
-from ovd_pipeline.loading import Loader
-from ovd_pipeline.plan import make_plan
-from ovd_pipeline.task import Hardware
+from ovd_pipeline.engine.task import Hardware
+from ovd_pipeline.jobs.shards.job import run_job
 
 
 class InlineRunner:

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovd_manifests.errors import UserError
+from ovd_pipeline.datasets.plan import make_plan
 from ovd_pipeline.datasets.rare_names import NameFilter, read_lvis_validation
 from ovd_pipeline.datasets.visual_genome import read_visual_genome
-from ovd_pipeline.plan import make_plan
 from tests.pipeline.helpers import boxes, image_bytes, picture, read, reasons, spec_of, write
 
 RARE = [

@@ -20,7 +20,7 @@ from ovd_pipeline.captioning.loading import load_captioner
 from ovd_pipeline.captioning.phrases import answer_opening
 from ovd_pipeline.captioning.pretrained import load_model
 from ovd_pipeline.captioning.sampler import Crop, Sampler
-from ovd_pipeline.settings import CaptionSettings
+from ovd_pipeline.captioning.settings import CaptionSettings
 from tests.pipeline import tiny_families
 from tests.pipeline.helpers import caption_rows, picture, run, write, write_coco
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ovd_manifests.errors import UserError
-from ovd_pipeline.plan import make_plan
+from ovd_pipeline.datasets.plan import make_plan
 from tests.pipeline.helpers import (
     boxes,
     coco,

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from ovd_corpus.tagging import count_concepts
 from ovd_manifests.errors import UserError
-from ovd_pipeline.corpus import caption_files
-from ovd_pipeline.corpus.caption_files import cut_into_pieces, read_captions
-from ovd_pipeline.corpus.inputs import read_inputs
-from ovd_pipeline.corpus.lists import read_list
+from ovd_pipeline.jobs.corpus import caption_files
+from ovd_pipeline.jobs.corpus.caption_files import cut_into_pieces, read_captions
+from ovd_pipeline.jobs.corpus.inputs import read_inputs
+from ovd_pipeline.jobs.corpus.lists import read_list
 from tests.pipeline.helpers import write
 
 URL = "https://example.org/1.jpg"

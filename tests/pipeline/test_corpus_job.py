@@ -13,12 +13,12 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.settings import resolve
 from ovd_manifests.store import Store
 from ovd_pipeline.cli import app
-from ovd_pipeline.corpus.inputs import read_inputs
-from ovd_pipeline.corpus.job import build_corpus
+from ovd_pipeline.jobs.corpus.inputs import read_inputs
+from ovd_pipeline.jobs.corpus.job import build_corpus
+from ovd_pipeline.jobs.corpus.settings import CorpusSettings
 from ovd_pipeline.reports.corpus import corpus_page
-from ovd_pipeline.settings import CorpusSettings
-from ovd_pipeline.summary import summarise_corpus
-from ovd_pipeline.verify import verify_output
+from ovd_pipeline.reports.summary import summarise_corpus
+from ovd_pipeline.reports.verify import verify_output
 from tests.pipeline.helpers import InlineRunner, write
 from tests.tiny_models import ROUNDING
 
@@ -49,8 +49,8 @@ class Interrupted(InlineRunner):
 
 @pytest.fixture
 def build(tmp_path, tiny_clip, monkeypatch):
-    monkeypatch.setattr("ovd_pipeline.corpus.job.UNIT_CONCEPTS", 3)
-    monkeypatch.setattr("ovd_pipeline.corpus.caption_files.PIECE_BYTES", 100)
+    monkeypatch.setattr("ovd_pipeline.jobs.corpus.job.UNIT_CONCEPTS", 3)
+    monkeypatch.setattr("ovd_pipeline.jobs.corpus.caption_files.PIECE_BYTES", 100)
 
     def build(out, *overrides, tsv=TSV, listed=LISTED, exclude=(), runner=None):
         defaults = [f"text_encoder={tiny_clip}", "imagenet=false", "clusters=[4, 2]", "frequency_above=1"]
@@ -151,7 +151,7 @@ def test_exclude_removes_novel_names_with_their_plurals_and_kinds(build, tmp_pat
 
 
 def test_the_command_needs_no_dataset_and_says_so(tmp_path, tiny_clip, monkeypatch):
-    monkeypatch.setattr("ovd_pipeline.runner.Runner.run", lambda _, *job: InlineRunner().run(*job))
+    monkeypatch.setattr("ovd_pipeline.engine.runner.Runner.run", lambda _, *job: InlineRunner().run(*job))
     options = ["--data", str(tmp_path), "--out", str(tmp_path / "out"), "--set", f"text_encoder={tiny_clip}"]
     result = CliRunner().invoke(app, ["corpus-clusters", *options], catch_exceptions=False)
     assert "stand-in for the paper's 28,535" in result.stdout

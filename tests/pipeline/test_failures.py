@@ -15,10 +15,10 @@ import torch
 from ovd_manifests.errors import UserError
 from ovd_manifests.ownership.claims import Claim
 from ovd_manifests.store import Store
-from ovd_pipeline import runner as runner_module
-from ovd_pipeline.ledger import Ledger, Receipt
-from ovd_pipeline.task import Task
-from ovd_pipeline.verify import verify_output
+from ovd_pipeline.engine import runner as runner_module
+from ovd_pipeline.engine.ledger import Ledger, Receipt
+from ovd_pipeline.engine.task import Task
+from ovd_pipeline.reports.verify import verify_output
 from tests.pipeline.helpers import InlineRunner, coco, run, write_coco
 
 KILLS = int(os.environ.get("OVD_TEST_KILLS", "8"))
@@ -122,7 +122,7 @@ class DecodeOnly:
     """Stands in for a stage, with a decoder that one image kills."""
 
     def __init__(self, context, hardware):
-        from ovd_pipeline.loading import Loader
+        from ovd_pipeline.datasets.loading import Loader
 
         def deadly(loader, data, record, decode=Loader._decode):
             if record.id == "deadly":

@@ -13,11 +13,11 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.shards import read_shard
 from ovd_manifests.skipped import read_skipped
 from ovd_manifests.store import Store
-from ovd_pipeline.corpus.caption_files import read_captions
-from ovd_pipeline.corpus.inputs import read_inputs
-from ovd_pipeline.inspection import inspect_dataset
-from ovd_pipeline.job import run_job
-from ovd_pipeline.verify import verify_output
+from ovd_pipeline.jobs.corpus.caption_files import read_captions
+from ovd_pipeline.jobs.corpus.inputs import read_inputs
+from ovd_pipeline.jobs.shards.job import run_job
+from ovd_pipeline.reports.inspection import inspect_dataset
+from ovd_pipeline.reports.verify import verify_output
 from tests.pipeline.helpers import InlineRunner, image_bytes, picture, spec_of, write, write_coco
 from tests.tiny_models import ROUNDING
 

@@ -18,8 +18,8 @@ from ovd_manifests.shards import read_shard
 from ovd_manifests.store import Store
 from ovd_pipeline.captioning.sampler import Sampler
 from ovd_pipeline.captioning.smolvlm import SmolVLM
-from ovd_pipeline.summary import summarise
-from ovd_pipeline.verify import verify_output
+from ovd_pipeline.reports.summary import summarise
+from ovd_pipeline.reports.verify import verify_output
 from tests.pipeline.helpers import (
     InlineRunner,
     caption_rows,

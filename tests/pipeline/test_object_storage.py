@@ -5,7 +5,7 @@ from botocore.exceptions import NoCredentialsError
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
-from ovd_pipeline.verify import verify_output
+from ovd_pipeline.reports.verify import verify_output
 from tests.pipeline.helpers import InlineRunner, coco, run, write_coco
 
 

@@ -13,7 +13,7 @@ from ovd_pipeline.captioning.phrases import (
     repeat_key,
 )
 from ovd_pipeline.captioning.sampler import Crop, Sampler, draw_tokens, top_k
-from ovd_pipeline.settings import CaptionSettings
+from ovd_pipeline.captioning.settings import CaptionSettings
 from tests.tiny_models import WORDS, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer(

@@ -14,13 +14,13 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
 from ovd_pipeline.captioning.interface import Request
 from ovd_pipeline.captioning.selection import choose_captions, word_pushes
-from ovd_pipeline.class_means import choose_references
-from ovd_pipeline.geometry import crop_with_margin
-from ovd_pipeline.style.job import embed_and_train
-from ovd_pipeline.style.model import load_style_model
-from ovd_pipeline.style.settings import StyleSettings
-from ovd_pipeline.style.vg_phrases import read_vg_phrases
-from ovd_pipeline.verify import verify_output
+from ovd_pipeline.captioning.style_model import load_style_model
+from ovd_pipeline.datasets.geometry import crop_with_margin
+from ovd_pipeline.jobs.captioner.job import embed_and_train
+from ovd_pipeline.jobs.captioner.settings import StyleSettings
+from ovd_pipeline.jobs.captioner.vg_phrases import read_vg_phrases
+from ovd_pipeline.jobs.shards.class_means import choose_references
+from ovd_pipeline.reports.verify import verify_output
 from tests.pipeline.helpers import (
     InlineRunner,
     caption_rows,

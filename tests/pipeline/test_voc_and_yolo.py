@@ -2,7 +2,7 @@ import pytest
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
-from ovd_pipeline.inspection import inspect_dataset
+from ovd_pipeline.reports.inspection import inspect_dataset
 from tests.pipeline.helpers import boxes, image_bytes, picture, read, reasons, spec_of, write
 
 XML = """<?xml version="1.0" encoding="utf-8"?>

@@ -11,9 +11,9 @@ from ovd_pipeline.captioning.chat import ChatCaptioner, can_share_prompt
 from ovd_pipeline.captioning.files import SMOLVLM, STYLE_CONFIG, captioner_folder, plugin_parts
 from ovd_pipeline.captioning.interface import Captioner
 from ovd_pipeline.captioning.pretrained import load_model
+from ovd_pipeline.captioning.settings import CAPTIONER, CaptionSettings
 from ovd_pipeline.captioning.smolvlm import SmolVLM
 from ovd_pipeline.captioning.stepwise import Blip, Stepwise
-from ovd_pipeline.settings import CAPTIONER, CaptionSettings
 
 
 def wants_int8(settings: CaptionSettings, device: torch.device) -> bool:
@@ -48,7 +48,7 @@ def _load(
         return defined[class_name](settings, device, dtype)
     folder = captioner_folder(reference.name, reference.revision)
     if (folder / STYLE_CONFIG).is_file():
-        from ovd_pipeline.style.captioner import StyleCaptioner  # imports open_clip, which is slow
+        from ovd_pipeline.captioning.style_captioner import StyleCaptioner  # imports open_clip, which is slow
 
         return StyleCaptioner(folder, settings.style, device, dtype)
     try:

@@ -21,8 +21,8 @@ from ovd_pipeline.captioning.phrases import (
     repeat_key,
     talks_about_picture,
 )
+from ovd_pipeline.captioning.settings import CaptionSettings
 from ovd_pipeline.captioning.vocabulary import Vocabulary
-from ovd_pipeline.settings import CaptionSettings
 
 OVERSAMPLING = 1.5  # about a quarter of samples overrun the token cap or repeat another
 CHUNK = 32

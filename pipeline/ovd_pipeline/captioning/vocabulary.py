@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ovd_pipeline.captioning.phrases import ends_sentence, has_number, is_weed
-from ovd_pipeline.settings import CaptionSettings
+from ovd_pipeline.captioning.settings import CaptionSettings
 
 
 class Vocabulary:

@@ -10,8 +10,8 @@ from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import Box, ImageRecord, ObjectRecord
 from ovd_manifests.skipped import Skip
+from ovd_pipeline.datasets.geometry import enclose_tilted
 from ovd_pipeline.datasets.source import NO_BOX, Id, Source, id_text, read_json
-from ovd_pipeline.geometry import enclose_tilted
 
 _NULL = msgspec.Raw(b"null")
 _MASK = msgspec.json.Decoder(list[list[float] | float] | dict[str, Any] | None, strict=False)

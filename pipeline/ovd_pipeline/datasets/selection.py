@@ -7,10 +7,10 @@ from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_manifests.skipped import Skip, skip_image
+from ovd_pipeline.datasets.geometry import overlapping_pairs
 from ovd_pipeline.datasets.rare_names import NameFilter, read_lvis_validation
 from ovd_pipeline.datasets.source import phrase, read_text
 from ovd_pipeline.datasets.spec import Spec
-from ovd_pipeline.geometry import overlapping_pairs
 
 MAX_NAME_LENGTH = 300
 MAX_OBJECTS_PER_IMAGE = 20_000

@@ -13,15 +13,15 @@ from msgspec import Meta
 
 from ovd_corpus.word_lists import package_folder
 from ovd_manifests.errors import UserError
-from ovd_manifests.settings import bundled_names, find_yaml, read_yaml, resolve
+from ovd_manifests.settings import Positive, bundled_names, find_yaml, read_yaml, resolve
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.exports import Format, detect_export, is_yolo_config
-from ovd_pipeline.settings import Positive, RunSettings
+from ovd_pipeline.datasets.shard_settings import ShardSettings
 
 PATH_KEYS = ("annotations", "images", "lvis_val", "exclude_names_file")
 
 
-class Spec(RunSettings, frozen=True, kw_only=True):
+class Spec(ShardSettings, frozen=True, kw_only=True):
     """A dataset manifest: where the data is, what to leave out, and any setting of the run."""
 
     annotations: str  # a file, or an export's folder

@@ -7,9 +7,9 @@ from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import Box, ImageRecord, ObjectRecord
 from ovd_manifests.store import Store
+from ovd_pipeline.datasets.geometry import enclose_tilted
 from ovd_pipeline.datasets.source import NO_BOX, Source, read_text
 from ovd_pipeline.datasets.splits import choose_split, standard_split
-from ovd_pipeline.geometry import enclose_tilted
 
 _ROTATION = "attributes/attribute[name='rotation']/value"
 _RUN_TOGETHER = {"diningtable": "dining table", "pottedplant": "potted plant", "tvmonitor": "tv monitor"}

@@ -10,7 +10,7 @@ from sklearn.metrics import silhouette_score
 from ovd_corpus.neighbours import nearest
 from ovd_manifests.corpus import Corpus
 from ovd_pipeline.reports.page import render
-from ovd_pipeline.summary import STAND_IN_NOTE, note_lines, source_counts
+from ovd_pipeline.reports.summary import STAND_IN_NOTE, note_lines, source_counts
 
 NEAREST = 10
 SCORED = 10_000  # concepts; the silhouette's cost grows with the square

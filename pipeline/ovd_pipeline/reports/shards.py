@@ -20,8 +20,8 @@ from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_manifests.shards import read_shard
 from ovd_manifests.skipped import read_skipped
 from ovd_manifests.store import Store
+from ovd_pipeline.datasets.geometry import crop_window
 from ovd_pipeline.datasets.rare_names import NameFilter, read_lvis_validation
-from ovd_pipeline.geometry import crop_window
 from ovd_pipeline.reports.page import render
 
 SHARDS_READ, IMAGES_READ, CROPS_SHOWN, CLASSES_SHOWN = 24, 480, 240, 60

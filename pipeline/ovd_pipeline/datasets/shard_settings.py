@@ -1,0 +1,18 @@
+"""The settings of `captions` and `shards` that any dataset manifest may change."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from ovd_manifests.settings import Positive
+from ovd_pipeline.captioning.settings import CaptionSettings
+
+
+class ShardSettings(CaptionSettings, frozen=True, kw_only=True):
+    text_encoder: str = "RN50"
+    mean_prompt: bool = False  # also store the mean of CLIP's 80 templates, for baselines
+    shard_images: Annotated[int, Meta(ge=1, le=100_000)] | None = None  # None: to suit the hardware
+    unit_objects: Positive | None = None
+    batch_objects: Positive | None = None
+    threads: Positive | None = None  # for each worker
+    max_missing: Annotated[float, Meta(ge=0, le=1)] = 0.2  # the share of images that may be absent

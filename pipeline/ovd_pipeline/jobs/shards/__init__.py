@@ -1,0 +1,1 @@
+"""`captions` and `shards`: from a dataset to training shards."""

@@ -1,0 +1,70 @@
+"""Deciding what a run's output depends on, and refusing to mix it with work that depended on other things."""
+
+from typing import Any
+
+from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import MANIFEST, Manifest
+from ovd_manifests.ownership import claims
+from ovd_manifests.ownership.claims import Claim
+from ovd_manifests.settings import as_plain
+from ovd_manifests.shards import LAYOUT
+from ovd_manifests.store import Store
+from ovd_pipeline.captioning.settings import CAPTION_KEYS
+from ovd_pipeline.datasets.plan import Plan
+from ovd_pipeline.datasets.spec import Spec
+from ovd_pipeline.engine.task import Hardware, even_unit_size
+
+# Settings that shape the data are covered by the plan's fingerprints instead.
+_SHARD_KEYS = ("command", "text_encoder", "mean_prompt", "shard_images", "exif", "benchmark")
+
+
+def run_settings(spec: Spec, with_captions: bool) -> dict[str, Any]:
+    """As the manifest records them."""
+    unused = {"downloads", *(() if with_captions else CAPTION_KEYS)}
+    settings = {key: value for key, value in as_plain(spec).items() if key not in unused}
+    return {"command": "captions" if with_captions else "shards", **settings}
+
+
+def binding_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: settings[key] for key in (*_SHARD_KEYS, *CAPTION_KEYS) if key in settings}
+
+
+def earlier_claim(out: Store, settings: dict[str, Any], inputs: dict[str, str]) -> Claim | None:
+    """Of this same run, finished or not. A different run is refused."""
+    earlier = claims.earlier_claim(out, "shards", LAYOUT)
+    if earlier is None:
+        return None
+    advice = claims.START_AGAIN
+    if out.exists(MANIFEST) and "captioner" in settings and not _caption_changes(earlier, settings, inputs):
+        advice = f"To reuse its captions, add: --out NEW --captions-from {out.show()}"
+    claims.check_same_run(out, earlier, binding_settings(settings), inputs, advice)
+    earlier.settings = binding_settings(earlier.settings)
+    return earlier
+
+
+def check_same_captions(
+    source: Manifest, settings: dict[str, Any], inputs: dict[str, str], where: Store
+) -> None:
+    if changes := _caption_changes(claims.claim_of(source), settings, inputs):
+        raise UserError("\n  ".join([f"the captions in {where.show()} do not belong to this run:", *changes]))
+
+
+def _caption_changes(earlier: Claim, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
+    keys = ("command", "exif", *CAPTION_KEYS)
+    return claims.changes_since(earlier, {key: settings.get(key) for key in keys}, inputs)
+
+
+def choose_units(spec: Spec, plan: Plan, with_captions: bool, hardware: Hardware) -> dict[str, int]:
+    """Sizes that take about a minute at most. They depend on the hardware, but not on --workers."""
+    scale = 512 if hardware.gpus else hardware.threads
+    most = (16 if spec.select == "none" else 8) * scale
+    objects = spec.unit_objects or even_unit_size(plan.objects, most, hardware.workers, least=4)
+    shard_objects = min(8192, 128 * scale) if with_captions and not spec.shard_images else 0
+    classes = min(8192, 512 * scale) // (8 if spec.mean_prompt else 1)
+    return {
+        "objects": objects,
+        "shard_images": spec.shard_images
+        or even_unit_size(len(plan.files), 1000, hardware.workers, least=100),
+        "shard_objects": shard_objects,
+        "classes": even_unit_size(len(plan.classes), classes, hardware.workers, least=32),
+    }

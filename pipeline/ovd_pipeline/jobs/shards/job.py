@@ -1,0 +1,140 @@
+"""The main job, from a dataset to a finished output. Running it again continues it."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ovd_manifests.captions import CAPTIONS, captions_name
+from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import MANIFEST, Manifest, read_manifest
+from ovd_manifests.ownership.claims import Claim, finished_manifest, stake
+from ovd_manifests.shards import LAYOUT
+from ovd_manifests.store import Store
+from ovd_pipeline.datasets.plan import Plan, make_plan
+from ovd_pipeline.datasets.spec import Spec
+from ovd_pipeline.engine.ledger import Ledger, Receipt
+from ovd_pipeline.engine.models import fetch_model
+from ovd_pipeline.engine.repair import reopen_damaged
+from ovd_pipeline.engine.runner import Runner
+from ovd_pipeline.engine.task import Task
+from ovd_pipeline.jobs.shards import claims
+from ovd_pipeline.jobs.shards.class_means import store_class_means
+from ovd_pipeline.jobs.shards.context import Context
+from ovd_pipeline.jobs.shards.finish import finish_output
+from ovd_pipeline.jobs.shards.repair import salvage_captions
+from ovd_pipeline.jobs.shards.stored_plan import StoredImages, write_images
+from ovd_pipeline.jobs.shards.tasks import caption_task, prompt_task, shard_task
+
+
+def run_job(
+    spec: Spec,
+    out: Store,
+    runner: Runner,
+    with_captions: bool,
+    captions_from: Store | None = None,
+    part: tuple[int, int] = (1, 1),
+) -> Manifest | None:
+    """The output's manifest, or None if this part is done and others are not."""
+    if with_captions and spec.has_image_captions:
+        raise UserError(f"{spec.annotations} has no boxes to caption: use `shards` for an image-caption set")
+    start = time.monotonic()
+    plan = make_plan(spec, with_captions)
+    if with_captions and plan.classes and all(record.name.isdigit() for record in plan.classes):
+        raise UserError(
+            "the classes are only numbers, which cannot be captioned: name them under `names:` in a "
+            f"manifest, or with --set names.{plan.classes[0].source_name}=PHRASE"
+        )
+    settings, inputs = claims.run_settings(spec, with_captions), plan.fingerprints()
+    seconds = time.monotonic() - start
+
+    earlier = claims.earlier_claim(out, settings, inputs)
+    if manifest := finished_manifest(out, LAYOUT):
+        return manifest
+    source = read_manifest(captions_from, "shards") if captions_from else None
+    if source and captions_from:
+        claims.check_same_captions(source, settings, inputs, captions_from)
+    ledger = Ledger(out, earlier or _new_claim(spec, plan, settings, inputs, runner, source))
+    stake(out, ledger.claim)
+    try:
+        fetch_model("text_encoder", spec.text_encoder, ledger.claim.models["text_encoder"])
+        context = _store_plan(spec, plan, with_captions, ledger)
+        reopen_damaged(out, partial(salvage_captions, context))
+        tasks = [shard_task(context), prompt_task(ledger, plan.classes, spec.mean_prompt)]
+        if with_captions:
+            tasks.insert(0, caption_task(context))
+            _adopt_captions(tasks[0], source, captions_from)
+        if with_captions and tasks[0].unfinished():
+            fetch_model("captioner", spec.captioner, ledger.claim.models["captioner"])
+            if spec.select == "clip":
+                store_class_means(context, plan, runner)
+        if not run_in_turn(runner, tasks, part):
+            return None
+        return finish_output(ledger, tasks, plan, settings, seconds)
+    except (UserError, OSError):
+        if manifest := finished_manifest(out, LAYOUT):  # a twin finished, and cleared the work folder
+            return manifest
+        raise
+
+
+def run_in_turn(runner: Runner, tasks: Sequence[Task], part: tuple[int, int] = (1, 1)) -> bool:
+    """Part i of n takes its share of the first task. Whoever finds that task finished does the others."""
+    first, (index, count) = tasks[0], part
+    runner.run(first, [unit for unit in first.unfinished() if unit % count == index - 1])
+    if count > 1 and first.unfinished():
+        return first.ledger.out.exists(MANIFEST)
+    for task in tasks[1:]:
+        runner.run(task, task.unfinished())
+    return True
+
+
+def _new_claim(
+    spec: Spec,
+    plan: Plan,
+    settings: dict[str, Any],
+    inputs: dict[str, str],
+    runner: Runner,
+    source: Manifest | None,
+) -> Claim:
+    with_captions = "captioner" in settings
+    models = {"text_encoder": fetch_model("text_encoder", spec.text_encoder)}
+    if with_captions:
+        models["captioner"] = (
+            source.models["captioner"] if source else fetch_model("captioner", spec.captioner)
+        )
+    units = claims.choose_units(spec, plan, with_captions, runner.hardware)
+    if source:
+        units["objects"] = source.units["objects"]
+    return Claim(claims.binding_settings(settings), inputs, models, units)
+
+
+def _store_plan(spec: Spec, plan: Plan, with_captions: bool, ledger: Ledger) -> Context:
+    # Named by where the files were found, since the data may move between a run and its rerun.
+    name = ledger.scratch(f"plan-{plan.locations()}.parquet")
+    if not ledger.out.exists(name):
+        write_images(plan, ledger.out, name)
+    units = ledger.claim.units
+    images = StoredImages(ledger.out, name, np.array(plan.first_objects))
+    return Context(
+        spec, with_captions, ledger, images, plan.shard_starts(units["shard_images"], units["shard_objects"])
+    )
+
+
+def _adopt_captions(task: Task, source: Manifest | None, folder: Store | None) -> None:
+    """Count as finished the caption files that are already here, and those of another output."""
+    ledger = task.ledger
+    if source and source.units["objects"] != ledger.claim.units["objects"]:
+        raise UserError(f"{ledger.out.show()} was begun without --captions-from: use another --out")
+    unfinished, present = task.unfinished(), ledger.out.sizes(CAPTIONS)
+    for unit in unfinished:
+        name = captions_name(unit)
+        if name in present:
+            ledger.commit(task.name, unit, Receipt({name: ledger.out.describe(name)}))
+        elif source and folder:
+            if not folder.exists(name) or folder.describe(name) != source.files.get(name):
+                raise UserError(
+                    f"{folder.show(name)} is missing or damaged, so its captions cannot be reused"
+                )
+            ledger.commit(task.name, unit, Receipt(ledger.write(name, folder.read(name))))

@@ -1,0 +1,41 @@
+"""`select=clip` within the captions stage."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ovd_corpus.image_encoder import ImageEncoder
+from ovd_corpus.text_encoder import TextEncoder
+from ovd_manifests.arrays import read_array
+from ovd_pipeline.captioning.sampler import Crop, Sampler
+from ovd_pipeline.captioning.selection import choose_captions, word_pushes
+from ovd_pipeline.captioning.vocabulary import Vocabulary
+from ovd_pipeline.jobs.shards.context import CLASS_MEANS, Context
+
+
+class ClipSelector:
+    def __init__(self, context: Context, vocabulary: Vocabulary, device: torch.device) -> None:
+        model, self.count = context.ledger.claim.models["text_encoder"], context.spec.captions_per_object
+        self.images = ImageEncoder(model.name, model.revision, device)
+        self.texts = TextEncoder.load(model.name, model.revision, device)
+        self.class_means = read_array(context.ledger.out, context.ledger.scratch(CLASS_MEANS))
+        self.size = vocabulary.size
+        self.tokens = torch.tensor(list(vocabulary.words), dtype=torch.long, device=device)
+        self.words = torch.from_numpy(self.texts.encode(list(vocabulary.words.values()))).to(device)
+
+    def caption(
+        self, sampler: Sampler, crops: Sequence[Crop], pixels: Sequence[np.ndarray], classes: Sequence[int]
+    ) -> list[list[str]]:
+        """Steer sampling to the words that set each crop apart from its class, and keep the best captions."""
+        contrasts = self.images.encode(pixels) - self.class_means[list(classes)]
+        steering = self.words.new_zeros(len(crops), self.size)
+        steering[:, self.tokens] = word_pushes(self.words, torch.from_numpy(contrasts).to(self.words))
+        candidates = sampler.caption(
+            [crop._replace(steering=own) for crop, own in zip(crops, steering, strict=True)]
+        )
+        texts = self.texts.encode_groups(candidates)
+        return [
+            [captions[at] for at in choose_captions(rows, contrast, self.count)]
+            for captions, rows, contrast in zip(candidates, texts, contrasts, strict=True)
+        ]
