@@ -20,7 +20,7 @@ from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.evaluation.evaluator import RESULTS
 from ovd_trainer.evaluation.metrics import Outcome, score
-from ovd_trainer.inference import Found
+from ovd_trainer.inference.finding import Found
 from ovd_trainer.recipe import load_recipe
 from ovd_trainer.training.additions import OtherInputs
 from ovd_trainer.training.loop import train

@@ -24,8 +24,8 @@ from ovd_manifests.store import Store
 from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
-from ovd_trainer.models.backbones import IMAGENET_MEAN, IMAGENET_STD, inside_mask
 from ovd_trainer.models.base import mixed_precision
+from ovd_trainer.models.parts.backbones import IMAGENET_MEAN, IMAGENET_STD, inside_mask
 from ovd_trainer.recipe import Recipe, load_recipe
 from ovd_trainer.training.state import open_state
 from ovd_trainer.training.step import StepData, accumulate, exchange, prepare

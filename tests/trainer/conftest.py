@@ -7,7 +7,7 @@ from ovd_corpus.prompts import BEST_TEMPLATES, embed_mean_prompt
 from ovd_corpus.text_encoder import TextEncoder
 from ovd_manifests.store import Store
 from ovd_trainer.cli import main
-from ovd_trainer.models import backbones
+from ovd_trainer.models.parts import backbones
 from ovd_trainer.training.loop import train
 from tests.trainer.open_samples import write_inputs
 from tests.trainer.samples import CPU, NAMES, WIDTH, random_records, tiny_recipe, write_shards

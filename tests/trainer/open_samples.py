@@ -12,7 +12,7 @@ from ovd_manifests.manifest import Manifest, write_manifest
 from ovd_manifests.store import Store
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import join_ranks
-from ovd_trainer.models.backbones import CLIPS
+from ovd_trainer.models.parts.backbones import CLIPS
 from ovd_trainer.recipe import load_recipe
 from ovd_trainer.training.additions import OtherInputs
 from ovd_trainer.training.loop import train

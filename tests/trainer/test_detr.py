@@ -11,9 +11,11 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
 from ovd_trainer.data.batches import Batch, Images, pad_images
 from ovd_trainer.data.negatives import Vocabulary
-from ovd_trainer.models import backbones, build_model
-from ovd_trainer.models.detr.loss import Criterion, Scored
-from ovd_trainer.models.detr.matching import match
+from ovd_trainer.models import build_model
+from ovd_trainer.models.deformable_detr.loss import Criterion
+from ovd_trainer.models.parts import backbones
+from ovd_trainer.models.parts.matching import match
+from ovd_trainer.models.parts.set_loss import Scored
 from ovd_trainer.recipe import DetrSettings
 from ovd_trainer.training.state import open_state
 from ovd_trainer.training.step import accumulate, advance, exchange, prepare

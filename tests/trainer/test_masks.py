@@ -16,8 +16,8 @@ from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_trainer.data.masks import mask_in_box
 from ovd_trainer.data.views import random_view
 from ovd_trainer.evaluation.metrics import Outcome, results_json, score
-from ovd_trainer.inference import Found
-from ovd_trainer.models.two_stage.masks import paste_masks, reframe
+from ovd_trainer.inference.finding import Found
+from ovd_trainer.models.centernet2.masks import paste_masks, reframe
 from ovd_trainer.recipe import AugmentSettings
 from tests.trainer.open_samples import masked_records
 from tests.trainer.samples import NAMES

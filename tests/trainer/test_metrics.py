@@ -15,7 +15,7 @@ from pycocotools.cocoeval import COCOeval
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_trainer.evaluation.metrics import Outcome, results_json, score, source_ids
-from ovd_trainer.inference import Found
+from ovd_trainer.inference.finding import Found
 
 COCO_NAMES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 

@@ -23,8 +23,8 @@ from ovd_trainer import Detector
 from ovd_trainer.checkpoint import Checkpoint
 from ovd_trainer.data.labels import Labels
 from ovd_trainer.evaluation.objectness import Tally, summarise
+from ovd_trainer.inference.queries import load_encoder
 from ovd_trainer.models.base import Proposals
-from ovd_trainer.queries import load_encoder
 from ovd_trainer.recipe import DetrSettings, load_recipe
 from ovd_trainer.training.loop import train
 from ovd_trainer.training.state import open_state

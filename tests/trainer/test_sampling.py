@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovd_trainer.models.detr import sampling
+from ovd_trainer.models.deformable_detr import sampling
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_triton = pytest.mark.skipif(not sampling.HAS_TRITON, reason="needs Triton")
@@ -92,7 +92,7 @@ def test_the_kernels_compile_for_an_h100(name):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from ovd_trainer.models.detr import sampling_triton
+    from ovd_trainer.models.deformable_detr import sampling_triton
 
     kernel = getattr(sampling_triton, name)
     constants = {"HEADS": 8, "CHANNELS": 32, "LEVELS": 4, "POINTS": 4, "ROWS": 32, "LANES": 32}

@@ -12,7 +12,7 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.hub import model_folder
 from ovd_trainer.data.batches import pad_images
 from ovd_trainer.models import build_model
-from ovd_trainer.models.backbones import build_backbone, inside_mask
+from ovd_trainer.models.parts.backbones import build_backbone, inside_mask
 from ovd_trainer.recipe import BackboneSettings
 from tests.trainer.samples import WIDTH, tiny_recipe
 

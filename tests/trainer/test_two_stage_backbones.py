@@ -10,8 +10,8 @@ from torchvision.ops import FrozenBatchNorm2d
 from ovd_corpus.image_encoder import load_image_tower
 from ovd_manifests.errors import UserError
 from ovd_trainer.data.batches import pad_images
-from ovd_trainer.models.backbones import build_backbone
-from ovd_trainer.models.two_stage.resnet import attention_pool, fold_norms
+from ovd_trainer.models.parts.backbones import build_backbone
+from ovd_trainer.models.parts.resnet import attention_pool, fold_norms
 from ovd_trainer.recipe import BackboneSettings
 
 

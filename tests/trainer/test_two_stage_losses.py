@@ -18,21 +18,21 @@ from ovd_trainer.data.captions import Captions
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.models import build_model
 from ovd_trainer.models.base import text_similarity
-from ovd_trainer.models.open_corpus import Goat
-from ovd_trainer.models.two_stage import boxes as box_ops
-from ovd_trainer.models.two_stage.alignment import alignment_losses
-from ovd_trainer.models.two_stage.anchors import AnchorProposer
-from ovd_trainer.models.two_stage.boxes import pool_pyramid
-from ovd_trainer.models.two_stage.heatmap import (
+from ovd_trainer.models.centernet2.heatmap import (
     HeatmapProposer,
     count_targets,
-    describe_cells,
     heatmap_targets,
+    locate_cells,
 )
-from ovd_trainer.models.two_stage.model import TwoStageDetector
-from ovd_trainer.models.two_stage.overlap import OverlapProposer
-from ovd_trainer.models.two_stage.regions import box_loss, class_loss, match_regions
-from ovd_trainer.models.two_stage.zero_shot import ZeroShot, measure_wholeness
+from ovd_trainer.models.faster_rcnn.anchors import AnchorProposer
+from ovd_trainer.models.frozen_clip.overlap import OverlapProposer
+from ovd_trainer.models.frozen_clip.zero_shot import ZeroShot, measure_wholeness
+from ovd_trainer.models.parts import boxes as box_ops
+from ovd_trainer.models.parts.alignment import alignment_losses
+from ovd_trainer.models.parts.boxes import pool_pyramid
+from ovd_trainer.models.parts.open_corpus import Goat
+from ovd_trainer.models.parts.regions import box_loss, class_loss, match_regions
+from ovd_trainer.models.parts.two_stage import TwoStageDetector
 from ovd_trainer.recipe import CenterNet2Settings, FasterRcnnSettings, FrozenClipSettings, GoatSettings
 from ovd_trainer.seeds import seeded
 from tests.trainer.open_samples import open_recipe
@@ -62,7 +62,7 @@ def one_image(boxes, side=64):
 
 
 def targets_by_cell(boxes):
-    cells = torch.cat(describe_cells(256, 256, CPU))
+    cells = torch.cat(locate_cells(256, 256, CPU))
     targets = heatmap_targets(cells, torch.tensor(boxes, dtype=torch.float32))
     columns = zip(cells[:, :3].long().tolist(), *(each.tolist() for each in targets), strict=True)
     return {tuple(cell): type(targets)(*values) for cell, *values in columns}

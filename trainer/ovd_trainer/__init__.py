@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ovd_trainer.detector import Detection, Detector
+    from ovd_trainer.inference.detector import Detection, Detector
 
 __all__ = ["Detection", "Detector"]
 
@@ -12,6 +12,6 @@ def __getattr__(name: str) -> Any:
     """Import torch only when it is needed, so that `--help` answers at once."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ovd_trainer import detector
+    from ovd_trainer.inference import detector
 
     return getattr(detector, name)

@@ -96,7 +96,8 @@ class Checkpoint:
 
     def model(self, recipe: Recipe, may_add_goat: bool = False) -> DetectionModel:
         """The recipe's model with these weights, which must fit it exactly. A new run may add GOAT."""
-        model, weights = build_model(recipe, self.header.text_width), self.tensors("model")
+        model = build_model(recipe, self.header.text_width)
+        weights = self.tensors("model")
         if may_add_goat:
             weights = {key: new for key, new in model.state_dict().items() if "goat." in key} | weights
         wanted, stored = ({(k, v.shape) for k, v in each.items()} for each in (model.state_dict(), weights))

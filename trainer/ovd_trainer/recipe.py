@@ -191,7 +191,7 @@ class InferenceSettings(Settings, frozen=True):
     ensemble: Literal["logits", "embeddings"] = "logits"  # `embeddings` rescales the prompts' mean to unit
 
 
-class RunSettings(Settings, frozen=True):
+class ExecutionSettings(Settings, frozen=True):
     """How the work is carried out. These may change when a run resumes."""
 
     micro_batch: Positive = 4  # the most images on a device at once
@@ -224,7 +224,7 @@ class Recipe(Settings, frozen=True):
     nce: NceSettings = field(default_factory=NceSettings)
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     test: InferenceSettings = field(default_factory=InferenceSettings)
-    run: RunSettings = field(default_factory=RunSettings)
+    run: ExecutionSettings = field(default_factory=ExecutionSettings)
 
     def __post_init__(self) -> None:
         if self.alignment.batch and isinstance(self.model, DetrSettings):

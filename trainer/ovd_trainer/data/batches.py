@@ -102,5 +102,6 @@ def _pad_masks(visits: Sequence[Visit], most: int) -> tuple[Tensor, Tensor]:
     for image, visit in enumerate(visits):
         for row, number in enumerate(visit.objects):
             if (mask := mask_in_box(visit.record.objects[number], visit.record, visit.view)) is not None:
-                masks[image, row], present[image, row] = mask, True
+                masks[image, row] = mask
+                present[image, row] = True
     return torch.from_numpy(masks), torch.from_numpy(present)

@@ -47,7 +47,9 @@ class Captions:
                 f"--caption-shards {shards.url} has no captions of whole images: "
                 "build such shards with `ovd-pipeline shards coco_captions` or `cc3m`"
             )
-        self.shards, self.settings, self.nce_weight = shards, recipe.alignment, recipe.nce.weight
+        self.shards = shards
+        self.settings = recipe.alignment
+        self.nce_weight = recipe.nce.weight
         self.recipe = replace(  # as the loader should see it
             recipe,
             seed=stable_hash(recipe.seed, "captions"),
@@ -56,12 +58,14 @@ class Captions:
             data=replace(recipe.data, repeat_threshold=0.0),
         )
         words = unit_means(shards.prompts())
-        self.words, self.centroids = words.astype(np.float16), centroids
+        self.words = words.astype(np.float16)
+        self.centroids = centroids
         self.clusters = None if centroids is None else nearest_clusters(words, centroids)
 
     def draw(self, sample: Sample, objects: Sequence[int], rng: random.Random) -> Labels:
         """One of the image's captions, then the concepts of them all."""
-        captions, concepts = sample.record.captions, sample.record.concepts
+        captions = sample.record.captions
+        concepts = sample.record.concepts
         number = rng.randrange(len(captions))
         return Labels(
             np.array([stable_hash(captions[number]), *concepts], np.int64),
@@ -71,18 +75,21 @@ class Captions:
 
     def texts(self, step_labels: Sequence[Labels], places: range) -> CaptionTexts:
         """For the images at these places in the step. Negatives come from their groups, on any rank."""
-        size, images = self.settings.shared_images, np.array(places)[:, None]
+        size = self.settings.shared_images
+        images = np.array(places)[:, None]
         members = range(places[0] // size * size, min((places[-1] // size + 1) * size, len(step_labels)))
         labels = Labels.join([step_labels[image] for image in members])
         owners = np.repeat(members, [len(step_labels[image].keys) for image in members])
         lacked = np.stack([~np.isin(labels.keys, step_labels[image].keys) for image in places])
-        own, negative = owners == images, (owners // size == images // size) & lacked
+        own = owners == images
+        negative = (owners // size == images // size) & lacked
 
         def among(columns: np.ndarray) -> Texts:
             arrays = labels.embeddings[columns], own[:, columns], negative[:, columns]
             return Texts(*map(torch.from_numpy, arrays))
 
-        is_word, word_weight = labels.classes != CAPTION, self.settings.word_weight / len(step_labels)
+        is_word = labels.classes != CAPTION
+        word_weight = self.settings.word_weight / len(step_labels)
         weights = {"word": word_weight, "caption": self.settings.caption_weight / len(step_labels)}
         centroids = clusters = None
         if self.centroids is not None and self.clusters is not None:

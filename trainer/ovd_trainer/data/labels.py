@@ -60,10 +60,10 @@ def unit_means(prompts: np.ndarray) -> np.ndarray:
 class Labeller:
     def __init__(self, shards: ShardSet, settings: LabelSettings, seed: int) -> None:
         _check_captions(shards, settings)
-        self.settings, self.seed = settings, seed
-        self.best_first = (
-            shards.manifest.settings.get("select") == "clip"
-        )  # otherwise as they ended: shortest first
+        self.settings = settings
+        self.seed = seed
+        # Captions that CLIP selected are stored best first. Others are in no order that matters.
+        self.best_first = shards.manifest.settings.get("select") == "clip"
         self.names = [each.name for each in shards.classes]
         self.prompts = shards.prompts(settings.mean_prompt)
         if settings.ensemble_prompts:
@@ -72,7 +72,8 @@ class Labeller:
 
     def label_set(self, image_id: str, item: ObjectRecord) -> list[Choice]:
         """The same at every visit. Prompts make up for missing captions, unless the recipe has none."""
-        settings, rng = self.settings, seeded(self.seed, "label set", image_id, item.id)
+        settings = self.settings
+        rng = seeded(self.seed, "label set", image_id, item.id)
         prompts = [Prompt(*pair) for pair in product(item.classes, range(self.templates))]
         if settings.mean_prompt:
             return list(prompts)
@@ -85,7 +86,8 @@ class Labeller:
 
     def draw(self, sample: Sample, objects: Sequence[int], rng: random.Random) -> Labels:
         """A label for each of these objects of the sample."""
-        record, labels = sample.record, Labels.empty(self.width, len(objects))
+        record = sample.record
+        labels = Labels.empty(self.width, len(objects))
         first_rows = [0, *accumulate(len(item.captions) for item in record.objects)]
         for row, number in enumerate(objects):
             item = record.objects[number]
@@ -93,7 +95,8 @@ class Labeller:
             if isinstance(choice, Prompt):
                 self._put_prompt(labels, row, choice)
             else:
-                labels.keys[row], labels.classes[row] = stable_hash(item.captions[choice]), item.classes[0]
+                labels.keys[row] = stable_hash(item.captions[choice])
+                labels.classes[row] = item.classes[0]
                 labels.embeddings[row] = sample.embeddings[first_rows[number] + choice]
         return labels
 
@@ -105,7 +108,8 @@ class Labeller:
 
     def _put_prompt(self, labels: Labels, row: int, prompt: Prompt) -> None:
         labels.keys[row] = stable_hash(self.names[prompt.class_row], prompt.template)
-        labels.classes[row], labels.embeddings[row] = prompt.class_row, self.prompts[prompt]
+        labels.classes[row] = prompt.class_row
+        labels.embeddings[row] = self.prompts[prompt]
 
 
 def _check_captions(shards: ShardSet, settings: LabelSettings) -> None:

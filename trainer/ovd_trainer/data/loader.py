@@ -20,7 +20,7 @@ from ovd_manifests.errors import UserError
 from ovd_trainer.data.batches import Batch, collate
 from ovd_trainer.data.streams import Cursor, Layout, Streams
 from ovd_trainer.distributed import Ranks
-from ovd_trainer.recipe import Recipe, RunSettings
+from ovd_trainer.recipe import ExecutionSettings, Recipe
 
 T = TypeVar("T")
 MIN_STREAMS = 8  # mixes several shards into each step, and gives 1, 2, 4 or 8 readers the same batches
@@ -34,13 +34,13 @@ class Position(msgspec.Struct):
     cursors: list[Cursor]  # for each stream
 
 
-class Loaded(NamedTuple):
+class MicroBatch(NamedTuple):
     number: int
     batch: Batch
     cursor: Cursor  # of its stream, after it
 
 
-def worker_count(settings: RunSettings, device: torch.device) -> int:
+def worker_count(settings: ExecutionSettings, device: torch.device) -> int:
     if settings.workers is None:
         return GPU_WORKERS if device.type == "cuda" else 0
     return settings.workers
@@ -52,7 +52,8 @@ def plan_position(recipe: Recipe, ranks: Ranks, images: int, saved: Position | N
         raise UserError(f"batch is {recipe.batch}, too few images for {ranks.size} ranks")
     largest = min(recipe.run.micro_batch, recipe.batch // ranks.size)
     micro_batch = max(size for size in range(1, largest + 1) if recipe.batch % size == 0)
-    readers, epoch = ranks.size * max(1, worker_count(recipe.run, ranks.device)), 0
+    readers = ranks.size * max(1, worker_count(recipe.run, ranks.device))
+    epoch = 0
     if saved:
         if saved.layout.micro_batch == micro_batch and saved.layout.streams % readers == 0:
             return saved
@@ -63,7 +64,7 @@ def plan_position(recipe: Recipe, ranks: Ranks, images: int, saved: Position | N
 
 def load_steps(
     streams: Streams, cursors: list[Cursor], first_step: int, ranks: Ranks
-) -> Generator[list[Loaded], None, None]:
+) -> Generator[list[MicroBatch], None, None]:
     """This rank's micro-batches for each optimiser step, without end."""
     per_step = streams.recipe.batch // streams.layout.micro_batch
 
@@ -83,13 +84,13 @@ def load_steps(
 
 def _read(
     streams: Streams, cursors: list[Cursor], first: int, ranks: int, worker: int, workers: int
-) -> Iterator[Loaded]:
+) -> Iterator[MicroBatch]:
     reader = ThreadPoolExecutor(1)
     sources = [streams.batches(stream, cursor, reader) for stream, cursor in enumerate(cursors)]
     try:
         for number in count(first + worker * ranks, ranks * workers):
             visits, cursor = next(sources[number % len(sources)])
-            yield Loaded(number, collate(visits, streams.recipe.has_masks), cursor)
+            yield MicroBatch(number, collate(visits, streams.recipe.has_masks), cursor)
     finally:
         reader.shutdown(wait=False, cancel_futures=True)
 

@@ -47,7 +47,8 @@ def mask_in_box(item: ObjectRecord, record: ImageRecord, view: View) -> np.ndarr
     """uint8 [side, side], from 0 to 255: the mask within the part of its box that is in view."""
     if not has_mask(item, record):
         return None
-    (x, y, width, height), (left, top, right, bottom) = item.bbox, view.region
+    x, y, width, height = item.bbox
+    left, top, right, bottom = view.region
     box = max(x, left), max(y, top), min(x + width, right), min(y + height, bottom)
     try:
         pixels = coco_masks.decode(object_rle(item, record))

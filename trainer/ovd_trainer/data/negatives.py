@@ -38,7 +38,9 @@ class Negatives:
     def __init__(
         self, settings: NegativeSettings, labeller: Labeller, classes: Sequence[ClassRecord], seed: int
     ) -> None:
-        self.settings, self.labeller, self.seed = settings, labeller, seed
+        self.settings = settings
+        self.labeller = labeller
+        self.seed = seed
         self.bank = Labels.empty(labeller.width)  # oldest first
         self.weights = np.sqrt([each.image_count if each.object_count else 0 for each in classes])
 
@@ -46,7 +48,8 @@ class Negatives:
         self, step: int, targets: Sequence[Labels], batches: dict[int, Batch]
     ) -> list[Vocabulary]:
         """For micro-batches by the place of their first image among the step's, whose labels are given."""
-        size, objects = self.settings.shared_images, sum(len(labels.keys) for labels in targets)
+        size = self.settings.shared_images
+        objects = sum(len(labels.keys) for labels in targets)
         places = [range(first, first + len(batch.counts)) for first, batch in batches.items()]
         groups = {
             group: self._group_texts(step, group, targets[group * size : (group + 1) * size])
@@ -70,7 +73,8 @@ class Negatives:
 
     def turn_bank(self, step: int, targets: Sequence[Labels]) -> None:
         """Once for each optimiser step: fill the bank, or replace its oldest entries with unheld targets."""
-        capacity, texts = self.settings.bank_size, Labels.join(targets).distinct()
+        capacity = self.settings.bank_size
+        texts = Labels.join(targets).distinct()
         unheld = np.flatnonzero(~np.isin(texts.keys, self.bank.keys))
         count = max(self.settings.bank_turnover, capacity - len(self.bank.keys))
         chosen = np.random.default_rng(stable_hash(self.seed, "bank", step)).permutation(unheld)[:count]
@@ -87,7 +91,8 @@ class Negatives:
             return Labels.join([texts, self.bank])
         weights = self.weights.copy()
         weights[texts.classes] = 0
-        rng, classes = seeded(self.seed, "negatives", step, group), []
+        rng = seeded(self.seed, "negatives", step, group)
+        classes = []
         if count := min(count, int(np.count_nonzero(weights))):
             draws = np.random.default_rng(rng.getrandbits(64))
             classes = draws.choice(len(weights), count, replace=False, p=weights / weights.sum()).tolist()

@@ -53,7 +53,8 @@ class ShardSet:
             count = self.manifest.shards[name]
             if start < count and max(start, 0) < stop:
                 yield from _read_patiently(store, name, count, max(start, 0), stop)
-            start, stop = start - count, stop - count
+            start = start - count
+            stop = stop - count
 
 
 def _read_patiently(store: Store, name: str, count: int, start: int, stop: int) -> Iterator[Sample]:
@@ -63,7 +64,8 @@ def _read_patiently(store: Store, name: str, count: int, start: int, stop: int) 
         try:
             for sample in islice(read_shard(store, name, count), start, stop):
                 yield sample
-                start, waits = start + 1, iter(RETRY_SECONDS)
+                start = start + 1
+                waits = iter(RETRY_SECONDS)
             return
         except Exception as error:  # each file system's client has its own, with no common base
             if store.is_local or isinstance(error, FileNotFoundError | PermissionError):

@@ -43,7 +43,10 @@ class Layout(NamedTuple):
 
 class Streams:
     def __init__(self, shards: ShardSet, recipe: Recipe, labeller: LabelSource, layout: Layout) -> None:
-        self.shards, self.recipe, self.labeller, self.layout = shards, recipe, labeller, layout
+        self.shards = shards
+        self.recipe = recipe
+        self.labeller = labeller
+        self.layout = layout
         self.run_length = math.ceil(shards.images / layout.streams)
         fitting = recipe.data.shuffle_megabytes * 2**20 * shards.images // shards.bytes
         chunk_batches = math.ceil(min(self.run_length, fitting, MAX_CHUNK) / layout.micro_batch)
@@ -53,12 +56,15 @@ class Streams:
 
     def batches(self, stream: int, cursor: Cursor, reader: Executor) -> Iterator[tuple[list[Visit], Cursor]]:
         """Each batch, with the cursor that resumes after it. The next chunk is read meanwhile."""
-        visits, size, skip = self._visits(stream, cursor), self.layout.micro_batch, cursor.batches
+        visits = self._visits(stream, cursor)
+        size = self.layout.micro_batch
+        skip = cursor.batches
         coming = reader.submit(list, islice(visits, self.chunk_length))
         while True:
             chunk: list[tuple[Cursor, Visit]] = coming.result()
             coming = reader.submit(list, islice(visits, self.chunk_length))
-            start, ordered = chunk[0][0], [visit for _, visit in chunk]
+            start = chunk[0][0]
+            ordered = [visit for _, visit in chunk]
             rng = seeded(self.recipe.seed, "chunk", self._place(stream, start.image), start.repeat)
             rng.shuffle(ordered)
             ordered.sort(key=_shape_order)
@@ -97,7 +103,8 @@ class Streams:
         return int(factor + seeded(self.recipe.seed, "repeats", place).random())
 
     def _visit(self, sample: Sample, place: int, repeat: int) -> Visit:
-        record, rng = sample.record, seeded(self.recipe.seed, "visit", place, repeat)
+        record = sample.record
+        rng = seeded(self.recipe.seed, "visit", place, repeat)
         view = self._view(record, rng)
         boxes = np.array([item.bbox for item in record.objects]).reshape(-1, 4)
         in_view = np.flatnonzero(view.shows(boxes)).tolist()
@@ -106,7 +113,8 @@ class Streams:
         return Visit(sample.image, record, view, objects, view.move_boxes(boxes[objects]), labels)
 
     def _view(self, record: ImageRecord, rng: random.Random) -> View:
-        augment, objects = self.recipe.augment, [item for item in record.objects if not item.crowd]
+        augment = self.recipe.augment
+        objects = [item for item in record.objects if not item.crowd]
         if not (augment.zoom and objects and rng.random() < augment.zoom):
             return random_view(record.width, record.height, augment, rng)
         weights = [self.shards.classes[item.classes[0]].object_count ** -RARITY_POWER for item in objects]

@@ -15,8 +15,10 @@ from ovd_manifests.records import Box, ImageRecord
 from ovd_trainer.recipe import AugmentSettings
 
 # Deformable DETR crops 384 to 600 pixels each way from an image with one of these short sides.
-CROP_SHORT_SIDES, CROP_SIDES = (400, 500, 600), (384, 600)
-CLOSE_UP_SIDES, LEAST_CLOSE_UP = (1.1, 3.0), 0.3  # times the object's longer side; of the image's shorter
+CROP_SHORT_SIDES = (400, 500, 600)
+CROP_SIDES = (384, 600)
+CLOSE_UP_SIDES = (1.1, 3.0)  # times the object's longer side
+LEAST_CLOSE_UP = 0.3  # of the image's shorter side
 SLIVER = 0.2  # a close-up that shows less of an object does not train on it
 
 
@@ -48,7 +50,8 @@ class View(NamedTuple):
 
     def shows(self, boxes: np.ndarray) -> np.ndarray:
         """Whether each source box is in view."""
-        moved, (left, top, right, bottom) = self.move_boxes(boxes), self.region
+        moved = self.move_boxes(boxes)
+        left, top, right, bottom = self.region
         seen = (moved[:, 2:] - moved[:, :2]) / self.size * (right - left, bottom - top)
         return seen.prod(axis=1) > self.least_share * boxes[:, 2:].prod(axis=1)
 
@@ -72,7 +75,8 @@ def random_view(width: int, height: int, settings: AugmentSettings, rng: random.
             sides = [rng.uniform(CROP_SIDES[0], min(side * scale, CROP_SIDES[1])) for side in seen]
             seen = [round(side / scale) for side in sides]
         across, down = _fit(seen[0], seen[1], rng.choice(settings.short_sides), settings.max_side)
-    left, top = rng.randint(0, width - seen[0]), rng.randint(0, height - seen[1])
+    left = rng.randint(0, width - seen[0])
+    top = rng.randint(0, height - seen[1])
     return View((left, top, left + seen[0], top + seen[1]), (across, down), rng.random() < settings.flip)
 
 

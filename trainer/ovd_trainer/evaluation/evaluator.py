@@ -24,12 +24,13 @@ from ovd_trainer.data.views import View, decode, plain_view
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.evaluation.metrics import Figures, Outcome, results_json, score
 from ovd_trainer.history import History, image_fingerprints
-from ovd_trainer.inference import find
+from ovd_trainer.inference.finding import find
+from ovd_trainer.inference.queries import embed_names, ensemble, load_encoder
 from ovd_trainer.models.base import DetectionModel
-from ovd_trainer.queries import embed_names, ensemble, load_encoder
 from ovd_trainer.recipe import Recipe
 
-METRICS, RESULTS = "metrics.json", "results.json"
+METRICS = "metrics.json"
+RESULTS = "results.json"
 MAX_WAITING = 256  # images held back until others of their size make up a batch
 
 
@@ -50,14 +51,17 @@ def class_texts(shards: ShardSet, encoder: ModelRef) -> np.ndarray:
 
 class Evaluator:
     def __init__(self, shards: ShardSet, texts: np.ndarray, recipe: Recipe, ranks: Ranks) -> None:
-        self.shards, self.recipe, self.ranks = shards, recipe, ranks
+        self.shards = shards
+        self.recipe = recipe
+        self.ranks = ranks
         self.texts = ensemble(texts, recipe.test, ranks.device)
         self.masks = recipe.has_masks and holds_masks(shards)
 
     def run(self, model: DetectionModel, history: History, out: Store) -> dict[str, float]:
         """Write metrics.json and results.json, and return the headline figures."""
         found = self.ranks.collect(lambda: list(self._detect(model, history)))
-        outcomes, seen_images = [outcome for outcome, _ in found], sum(seen for _, seen in found)
+        outcomes = [outcome for outcome, _ in found]
+        seen_images = sum(seen for _, seen in found)
         overlap = {"images": seen_images, "novel_classes": history.seen_novel_classes(self.shards.classes)}
         return self.ranks.on_first(lambda: self._report(outcomes, overlap, out))
 
@@ -83,7 +87,8 @@ class Evaluator:
                 bar.update(len(batch.records))
 
     def _report(self, outcomes: list[Outcome], overlap: dict[str, Any], out: Store) -> dict[str, float]:
-        classes, benchmark = self.shards.classes, self.shards.manifest.benchmark
+        classes = self.shards.classes
+        benchmark = self.shards.manifest.benchmark
         outcomes.sort(key=lambda outcome: outcome.record.id)
         metrics = score(outcomes, classes, benchmark)
         metrics = {"benchmark": benchmark, "images": len(outcomes), "overlap": overlap} | metrics
@@ -145,5 +150,6 @@ def _collate(members: list[tuple[Sample, View]], recipe: Recipe) -> _Batch:
     records = [sample.record for sample, _ in members]
     for item in (item for record in records for item in record.objects):
         # The first rank gets every record, so they carry only what is scored.
-        item.captions, item.segmentation = [], item.segmentation if recipe.has_masks else None
+        item.captions = []
+        item.segmentation = item.segmentation if recipe.has_masks else None
     return _Batch(images, records, fingerprints)

@@ -11,10 +11,11 @@ import numpy as np
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.records import ImageRecord
 from ovd_trainer.data.masks import fully_masked, object_rle
-from ovd_trainer.inference import Found
+from ovd_trainer.inference.finding import Found
 
 Figures = dict[str, float | None]  # None where there is no ground truth to score
-BOX_DECIMALS, SCORE_DECIMALS = 2, 6
+BOX_DECIMALS = 2
+SCORE_DECIMALS = 6
 
 
 class Outcome(NamedTuple):
@@ -91,7 +92,8 @@ def _mask_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
 
 def results_json(outcomes: Sequence[Outcome], classes: Sequence[ClassRecord]) -> Iterator[bytes]:
     """COCO's results format, an image at a time, since LVIS has six million detections."""
-    class_ids, separator = source_ids([each.id for each in classes]), b""
+    class_ids = source_ids([each.id for each in classes])
+    separator = b""
     yield b"["
     for image_id, (_, found) in zip(source_ids([each.record.id for each in outcomes]), outcomes, strict=True):
         boxes, scores = _rounded(found)

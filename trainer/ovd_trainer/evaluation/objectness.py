@@ -16,17 +16,21 @@ from ovd_manifests.store import Store
 from ovd_trainer.evaluation.evaluator import Evaluator
 from ovd_trainer.models.base import DetectionModel, Proposals, mixed_precision
 
-FIGURES, PLOT = "objectness.json", "objectness.png"
+FIGURES = "objectness.json"
+PLOT = "objectness.png"
 COLOURS = {"base": "#0072b2", "novel": "#d55e00", "background": "#777777"}
-OBJECT_IOU, BACKGROUND_IOU = 0.5, 0.3
-BINS, TOP = 20, 100
+OBJECT_IOU = 0.5
+BACKGROUND_IOU = 0.3
+BINS = 20
+TOP = 100
 
 
 class Tally:
     """Sums over images, for the groups in the order of `COLOURS`."""
 
     def __init__(self) -> None:
-        self.histograms, self.score_sums = np.zeros((3, BINS), np.int64), np.zeros(3)
+        self.histograms = np.zeros((3, BINS), np.int64)
+        self.score_sums = np.zeros(3)
         self.objects = np.zeros((2, 3), np.int64)  # in all, found among the top proposals, and among any
         self.between = 0  # proposals in no group
 
@@ -35,10 +39,8 @@ class Tally:
         truth = box_convert(
             torch.tensor([item.bbox for item in record.objects]).reshape(-1, 4), "xywh", "xyxy"
         )
-        overlaps, scores = (
-            box_iou(proposals.boxes, truth.float()).nan_to_num().numpy(),
-            proposals.scores.numpy(),
-        )
+        overlaps = box_iou(proposals.boxes, truth.float()).nan_to_num().numpy()
+        scores = proposals.scores.numpy()
         counted = np.array([not (item.crowd or item.difficult) for item in record.objects], bool)
         novel = np.array([classes[item.classes[0]].novel for item in record.objects], bool)
         groups = [overlaps[:, counted & ~novel], overlaps[:, counted & novel]]
@@ -83,7 +85,8 @@ def report_objectness(evaluator: Evaluator, model: DetectionModel, out: Store) -
 
 @torch.no_grad()
 def _tally(evaluator: Evaluator, model: DetectionModel) -> Tally:
-    tally, device = Tally(), evaluator.ranks.device
+    tally = Tally()
+    device = evaluator.ranks.device
     for images, records, _ in evaluator.batches():
         with mixed_precision(device, evaluator.recipe.run):
             found = model.eval().propose(images.to(device), evaluator.texts)
@@ -108,7 +111,8 @@ def _legend(name: str, group: dict[str, Any]) -> str:
 
 def _plot(figures: dict[str, Any]) -> bytes:
     """Each group's share of its proposals in each bin."""
-    picture, (left, top, right, bottom) = Image.new("RGB", (900, 560), "white"), (70, 130, 870, 490)
+    picture = Image.new("RGB", (900, 560), "white")
+    left, top, right, bottom = (70, 130, 870, 490)
     draw = ImageDraw.Draw(picture)
     draw.font = ImageFont.load_default(size=17)
     shares = {

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from ovd_trainer.models.base import DetectionModel
-from ovd_trainer.models.detr.model import DeformableDetr
-from ovd_trainer.models.two_stage.centernet2 import CenterNet2
-from ovd_trainer.models.two_stage.faster_rcnn import FasterRcnn
-from ovd_trainer.models.two_stage.frozen_clip import FrozenClip
+from ovd_trainer.models.centernet2.model import CenterNet2
+from ovd_trainer.models.deformable_detr.model import DeformableDetr
+from ovd_trainer.models.faster_rcnn.model import FasterRcnn
+from ovd_trainer.models.frozen_clip.model import FrozenClip
 from ovd_trainer.recipe import (
     CenterNet2Settings,
     DetrSettings,

@@ -1,7 +1,7 @@
 """What the loop, the evaluator and `detect` ask of a detector."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,7 @@ from torch.nn import functional as F
 from ovd_corpus.hardware import choose_dtype
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.negatives import Vocabulary
-from ovd_trainer.models.backbones import Backbone
-from ovd_trainer.recipe import RunSettings
+from ovd_trainer.recipe import ExecutionSettings
 
 
 class Detections(NamedTuple):
@@ -31,7 +30,7 @@ class Proposals(NamedTuple):
 
 
 class DetectionModel(nn.Module, ABC):
-    backbone: Backbone
+    backbone: Any  # a `parts.backbones.Backbone`
 
     @abstractmethod
     def forward(self, batch: Batch, vocabulary: Vocabulary) -> dict[str, Tensor]:
@@ -70,7 +69,7 @@ def text_similarity(features: Tensor, texts: Tensor) -> Tensor:
         return F.normalize(features.float(), dim=-1) @ texts.float().T
 
 
-def mixed_precision(device: torch.device, settings: RunSettings) -> torch.autocast:
+def mixed_precision(device: torch.device, settings: ExecutionSettings) -> torch.autocast:
     enabled = choose_dtype(device, settings.precision) == torch.bfloat16
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
 

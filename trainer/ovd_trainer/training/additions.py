@@ -16,10 +16,11 @@ from ovd_trainer.data.masks import SEARCHED_IMAGES, holds_masks
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
+from ovd_trainer.inference.queries import embed_names, load_encoder
 from ovd_trainer.models.base import DetectionModel
-from ovd_trainer.models.open_corpus import Goat
-from ovd_trainer.models.two_stage.zero_shot import BACKGROUNDS, CAPACITY, ZeroShot
-from ovd_trainer.queries import embed_names, load_encoder
+from ovd_trainer.models.frozen_clip.tuning import BACKGROUNDS, CAPACITY
+from ovd_trainer.models.frozen_clip.zero_shot import ZeroShot
+from ovd_trainer.models.parts.open_corpus import Goat
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.seeds import stable_hash
 
@@ -33,7 +34,10 @@ class Additions:
     def __init__(
         self, recipe: Recipe, shards: ShardSet, labeller: Labeller, others: OtherInputs, ranks: Ranks
     ) -> None:
-        self.recipe, self.shards, self.labeller, self.ranks = recipe, shards, labeller, ranks
+        self.recipe = recipe
+        self.shards = shards
+        self.labeller = labeller
+        self.ranks = ranks
         caption_shards, self.corpus = _needed(recipe, shards, others, ranks)
         self.fingerprints: dict[str, int] = {}
         self.captions: Captions | None = None
@@ -54,10 +58,8 @@ class Additions:
         """Each label moves as its class does, so a class's own embedding becomes exactly OCC's."""
         if self.shifts is not None:
             moved = unit(vocabulary.embeddings.numpy() + self.shifts[vocabulary.classes.numpy()])
-            vocabulary.open_embeddings, vocabulary.open_weight = (
-                torch.from_numpy(moved),
-                self.recipe.occ.weight,
-            )
+            vocabulary.open_embeddings = torch.from_numpy(moved)
+            vocabulary.open_weight = self.recipe.occ.weight
 
     def install(self, model: DetectionModel) -> None:
         """Give a new run's model the texts that it keeps among its weights."""
@@ -83,8 +85,10 @@ class Additions:
 
     def _class_shifts(self) -> np.ndarray:
         assert self.corpus
-        own, occ = unit_means(self.labeller.prompts), self.recipe.occ
-        encoder, names = load_encoder(self.corpus.text_encoder), self.labeller.names
+        own = unit_means(self.labeller.prompts)
+        occ = self.recipe.occ
+        encoder = load_encoder(self.corpus.text_encoder)
+        names = self.labeller.names
         found = open_classifier(self.corpus, encoder, names, own, occ.neighbours, occ.threshold, occ.scale)
         self.ranks.say(found.summary())
         return found.embeddings - own
@@ -98,14 +102,10 @@ def _needed(recipe: Recipe, shards: ShardSet, others: OtherInputs, ranks: Ranks)
         "nce.weight": recipe.nce.weight,
     }
     for_corpus = " and ".join(name for name, used in uses.items() if used)
+    for_captions = "alignment.batch" if recipe.alignment.batch else ""
     for option, given, setting, source in (
         ("--corpus", others.corpus, for_corpus, "corpus-clusters"),
-        (
-            "--caption-shards",
-            others.caption_shards,
-            recipe.alignment.batch and "alignment.batch",
-            "shards cc3m",
-        ),
+        ("--caption-shards", others.caption_shards, for_captions, "shards cc3m"),
     ):
         if setting and not given:
             raise UserError(
@@ -125,6 +125,4 @@ def _needed(recipe: Recipe, shards: ShardSet, others: OtherInputs, ranks: Ranks)
             f"the recipe trains a mask head, but {shards.url} has no masks in its first "
             f"{min(shards.images, SEARCHED_IMAGES):,} images: do without, with --set model.masks=false"
         )
-    return OtherInputs(
-        others.caption_shards if recipe.alignment.batch else None, others.corpus if for_corpus else None
-    )
+    return OtherInputs(others.caption_shards if for_captions else None, others.corpus if for_corpus else None)

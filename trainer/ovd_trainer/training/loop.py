@@ -41,7 +41,8 @@ def train(
             f"--out {out.url} is not a local or mounted folder, which TensorBoard needs to append its "
             "curves: train into one, and copy it afterwards"
         )
-    state, evaluator = open_state(recipe, shards, out, init, ranks, others), None
+    state = open_state(recipe, shards, out, init, ranks, others)
+    evaluator = None
     if val_shards:
         texts = ranks.on_first(lambda: class_texts(val_shards, shards.text_encoder))
         evaluator = Evaluator(val_shards, texts, recipe, ranks)
@@ -67,7 +68,8 @@ def _steps(
     state: State, out: Store, ranks: Ranks, progress: Progress, stop: threading.Event
 ) -> Iterator[None]:
     """Train, pausing after each checkpoint. There is one before each evaluation."""
-    recipe, run = state.recipe, state.recipe.run
+    recipe = state.recipe
+    run = state.recipe.run
     module = prepare(state.model, run, ranks)
     with ExitStack() as loaders:
 
@@ -78,12 +80,14 @@ def _steps(
             loaders.enter_context(closing(loader))
             return partial(exchange, partial(next, loader), stop.is_set, ranks)
 
-        read_boxes, read_captions = reader(state.shards, recipe, state.labeller, state.position), None
+        read_boxes = reader(state.shards, recipe, state.labeller, state.position)
+        read_captions = None
         if (captions := state.additions.captions) and state.caption_position:
             read_captions = reader(captions.shards, captions.recipe, captions, state.caption_position)
         while state.step < recipe.steps:
             with progress.waiting_for_data():
-                data, captioned = read_boxes(), read_captions() if read_captions else None
+                data = read_boxes()
+                captioned = read_captions() if read_captions else None
             if data.stop:
                 ranks.on_first(lambda: state.save(out))
                 return

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ovd_corpus.hardware import choose_dtype
 
-COEFFICIENTS, ITERATIONS = (3.4445, -4.775, 2.0315), 5
+COEFFICIENTS = (3.4445, -4.775, 2.0315)
+ITERATIONS = 5
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
@@ -26,7 +27,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     def __init__(self, groups: Iterable[dict[str, Any]], momentum: float, weight_decay: float) -> None:
         super().__init__(groups, {"lr": 0.0})
-        self.momentum, self.weight_decay = momentum, weight_decay
+        self.momentum = momentum
+        self.weight_decay = weight_decay
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

@@ -41,10 +41,8 @@ class Optimizer:
             for name, each in self.parameters.items()
             if settings.kind == "muon" and each.ndim > 1 and min(each.shape[:2]) >= MUON_LEAST_SIDE
         ]
-        others, decay = (
-            groups([name for name in self.parameters if name not in hidden]),
-            settings.weight_decay,
-        )
+        others = groups([name for name in self.parameters if name not in hidden])
+        decay = settings.weight_decay
         usual = (
             torch.optim.SGD(others, momentum=settings.momentum, weight_decay=decay)
             if settings.kind == "sgd"

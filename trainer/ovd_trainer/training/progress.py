@@ -47,7 +47,8 @@ class Progress:
         if step % self.recipe.run.log_every == 0 or step == self.recipe.steps:
             seconds = time.perf_counter() - self.start
             means = {name: total / self.count for name, total in self.sums.items()}
-            speed, waiting = self.count * self.recipe.batch / seconds, self.waited / seconds
+            speed = self.count * self.recipe.batch / seconds
+            waiting = self.waited / seconds
             self.plot(step, means | {"speed/images_per_second": speed, "speed/data_wait_share": waiting})
             summary = f"loss {means['loss/total']:.3f}, {speed:.1f} images/s, data wait {waiting:.0%}"
             self.bar.set_postfix_str(summary, refresh=False)
@@ -70,4 +71,6 @@ class Progress:
 
     def _start_interval(self) -> None:
         self.sums: Counter[str] = Counter()
-        self.count, self.waited, self.start = 0, 0.0, time.perf_counter()
+        self.count = 0
+        self.waited = 0.0
+        self.start = time.perf_counter()

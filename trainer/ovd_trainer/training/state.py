@@ -72,75 +72,104 @@ def open_state(
     others: OtherInputs | None = None,
 ) -> State:
     """The state in `out` if there is one; otherwise a new one, from `init` or a pretrained backbone."""
-    _check_encoder(recipe, shards)
-    if not (shards.manifest.counts.get("objects") and any(each.object_count for each in shards.classes)):
-        raise UserError(f"{shards.url} has no boxes to train on. Image-caption shards go to --caption-shards")
+    _check_shards(recipe, shards)
+    saved = _saved_checkpoint(out, ranks)
+    _check_start(recipe, init, resuming=saved is not None)
     labeller = Labeller(shards, recipe.labels, recipe.seed)
-    negatives = Negatives(recipe.negatives, labeller, shards.classes, recipe.seed)
+    additions = Additions(recipe, shards, labeller, others or OtherInputs(), ranks)
+    origin = Store(init).location if init else None
+    if saved:
+        _check_resumable(saved, recipe, shards, origin, additions.fingerprints)
+    position, caption_position = _plan_positions(recipe, shards, additions, saved, ranks)
+
+    torch.manual_seed(recipe.seed)
+    if saved:
+        model = saved.model(recipe)
+        history = saved.history()
+    else:
+        model, history = _first_model(recipe, shards, labeller.width, init, ranks)
+        additions.install(model)
+    history.class_names |= {each.name for each in shards.classes if each.object_count}
+    state = State(
+        recipe=recipe,
+        shards=shards,
+        labeller=labeller,
+        init=saved.header.init if saved else origin,
+        model=model,
+        optimizer=Optimizer(model.to(ranks.device), recipe.optimizer),
+        negatives=Negatives(recipe.negatives, labeller, shards.classes, recipe.seed),
+        position=position,
+        history=history,
+        additions=additions,
+        caption_position=caption_position,
+    )
+    if saved:
+        _resume(state, saved, ranks)
+    ranks.on_first(lambda: out.remove_partial_files(FOLDER))
+    return state
+
+
+def _saved_checkpoint(out: Store, ranks: Ranks) -> Checkpoint | None:
     names, *elsewhere = ranks.gather(lambda: saved_names(out))
     if any(each != names for each in elsewhere):
         raise UserError(
             f"the nodes see different checkpoints in {out.url}: --out must be a folder that all share"
         )
-    saved = Checkpoint(out.url) if names else None
-    origin = Store(init).location if init else None
-    if recipe.require_init and not (saved or init):
+    return Checkpoint(out.url) if names else None
+
+
+def _plan_positions(
+    recipe: Recipe, shards: ShardSet, additions: Additions, saved: Checkpoint | None, ranks: Ranks
+) -> tuple[Position, Position | None]:
+    """Where reading starts in the shards, and in the caption shards if there are any."""
+    position = plan_position(recipe, ranks, shards.images, saved.header.position if saved else None)
+    if not (captions := additions.captions):
+        return position, None
+    earlier = saved.header.caption_position if saved else None
+    return position, plan_position(captions.recipe, ranks, captions.shards.images, earlier)
+
+
+def _first_model(
+    recipe: Recipe, shards: ShardSet, text_width: int, init: str | None, ranks: Ranks
+) -> tuple[DetectionModel, History]:
+    """The model that a new run starts from, and what it has been trained on before."""
+    if init:
+        source = Checkpoint(init)
+        source.check_encoder(shards.text_encoder, shards.url)
+        return source.model(recipe, may_add_goat=True), source.history()
+    model = build_model(recipe, text_width)
+    if recipe.model.backbone.pretrained or recipe.backbone_weights:
+        # DistributedDataParallel passes the first rank's weights on to the others.
+        ranks.on_first(lambda: model.backbone.load_pretrained(recipe.backbone_weights))
+    return model, History()
+
+
+def _resume(state: State, saved: Checkpoint, ranks: Ranks) -> None:
+    state.step = saved.header.step
+    state.optimizer.load(saved.tensors("optimizer"))
+    bank = {name: tensor.numpy().copy() for name, tensor in saved.tensors("bank").items()}
+    state.negatives.bank = Labels(**bank)
+    ranks.say(f"Resuming from {saved.url}")
+    if state.position is not saved.header.position:
+        ranks.say("The micro-batch or the number of readers has changed, so the data starts a new epoch.")
+
+
+def _check_start(recipe: Recipe, init: str | None, resuming: bool) -> None:
+    if recipe.require_init and not (resuming or init):
         raise UserError("the recipe goes on from a trained detector: give its run with --init")
     if init and recipe.backbone_weights:
         raise UserError("--init brings its own backbone: leave out backbone_weights")
-    additions = Additions(recipe, shards, labeller, others or OtherInputs(), ranks)
-    if saved:
-        _check_resumable(saved, recipe, shards, origin, additions.fingerprints)
-        origin = saved.header.init
-    position = plan_position(recipe, ranks, shards.images, saved.header.position if saved else None)
-    caption_position = None
-    if captions := additions.captions:
-        earlier = saved.header.caption_position if saved else None
-        caption_position = plan_position(captions.recipe, ranks, captions.shards.images, earlier)
 
-    torch.manual_seed(recipe.seed)
-    if source := saved or (Checkpoint(init) if init else None):
-        source.check_encoder(shards.text_encoder, shards.url)
-        model, history = source.model(recipe, may_add_goat=not saved), source.history()
-    else:
-        model, history = build_model(recipe, labeller.width), History()
-        if recipe.model.backbone.pretrained or recipe.backbone_weights:
-            ranks.on_first(
-                lambda: model.backbone.load_pretrained(recipe.backbone_weights)
-            )  # DDP passes them on
-    if not saved:
-        additions.install(model)
-    history.class_names |= {each.name for each in shards.classes if each.object_count}
-    optimizer = Optimizer(model.to(ranks.device), recipe.optimizer)
-    state = State(
-        recipe,
-        shards,
-        labeller,
-        origin,
-        model,
-        optimizer,
-        negatives,
-        position,
-        history,
-        additions,
-        caption_position,
-    )
 
-    if saved:
-        state.step = saved.header.step
-        optimizer.load(saved.tensors("optimizer"))
-        negatives.bank = Labels(
-            **{name: tensor.numpy().copy() for name, tensor in saved.tensors("bank").items()}
-        )
-        ranks.say(f"Resuming from {saved.url}")
-        if position is not saved.header.position:
-            ranks.say("The micro-batch or the number of readers has changed, so the data starts a new epoch.")
-    ranks.on_first(lambda: Layout(rf"{FOLDER}/step-\d+\.safetensors", (FOLDER,)).remove_temporary_files(out))
-    return state
+def _check_shards(recipe: Recipe, shards: ShardSet) -> None:
+    _check_encoder(recipe, shards)
+    if not (shards.manifest.counts.get("objects") and any(each.object_count for each in shards.classes)):
+        raise UserError(f"{shards.url} has no boxes to train on. Image-caption shards go to --caption-shards")
 
 
 def _check_encoder(recipe: Recipe, shards: ShardSet) -> None:
-    wanted, found = recipe.text_encoder, shards.text_encoder
+    wanted = recipe.text_encoder
+    found = shards.text_encoder
     if wanted is None or wanted == found.name:
         return
     if wanted in REPOSITORIES or not same_encoder(clip_reference(wanted), found):

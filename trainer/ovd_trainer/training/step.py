@@ -14,12 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from ovd_corpus.hardware import can_compile
 from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.labels import Labels
-from ovd_trainer.data.loader import Loaded, Position
+from ovd_trainer.data.loader import MicroBatch, Position
 from ovd_trainer.data.streams import Cursor
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.models.base import DetectionModel, mixed_precision
-from ovd_trainer.models.two_stage.model import TwoStageDetector
-from ovd_trainer.recipe import RunSettings
+from ovd_trainer.models.parts.two_stage import TwoStageDetector
+from ovd_trainer.recipe import ExecutionSettings
 from ovd_trainer.seeds import stable_hash
 from ovd_trainer.training.state import State
 
@@ -38,7 +38,7 @@ class Summary(NamedTuple):
 
 
 class StepData(NamedTuple):
-    own: list[Loaded]
+    own: list[MicroBatch]
     everyone: list[Summary]  # in order
     stop: bool  # whether any rank has been asked to
 
@@ -52,7 +52,7 @@ class StepData(NamedTuple):
         return {(each.number - first.number) * len(first.labels): each.batch for each in self.own}
 
 
-def prepare(model: DetectionModel, settings: RunSettings, ranks: Ranks) -> nn.Module:
+def prepare(model: DetectionModel, settings: ExecutionSettings, ranks: Ranks) -> nn.Module:
     """The module to train: compiled if wanted, and wrapped for several ranks."""
     if settings.compile or (settings.compile is None and can_compile(ranks.device)):
         torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
@@ -62,14 +62,15 @@ def prepare(model: DetectionModel, settings: RunSettings, ranks: Ranks) -> nn.Mo
     return DistributedDataParallel(model, gradient_as_bucket_view=True) if ranks.size > 1 else model
 
 
-def exchange(load: Callable[[], list[Loaded]], stopping: Callable[[], bool], ranks: Ranks) -> StepData:
+def exchange(load: Callable[[], list[MicroBatch]], stopping: Callable[[], bool], ranks: Ranks) -> StepData:
     """Load this rank's share of a step, and learn the labels of everyone else's."""
-    own: list[Loaded] = []
+    own: list[MicroBatch] = []
 
     def summarise() -> tuple[list[Summary], bool]:
         own.extend(load())
         summaries = [
-            Summary(n, b.labels, b.fingerprints, b.cropped_away, b.without_masks, at) for n, b, at in own
+            Summary(number, batch.labels, batch.fingerprints, batch.cropped_away, batch.without_masks, cursor)
+            for number, batch, cursor in own
         ]
         return summaries, stopping()
 
@@ -97,11 +98,11 @@ def accumulate(
     vocabularies = state.negatives.vocabularies(state.step, data.targets, data.placed())
     batches = [each.batch.to(ranks.device) for each in data.own]
     counts = _step_counts(state.model, batches, ranks)
-    for loaded, batch, vocabulary in zip(data.own, batches, vocabularies, strict=True):
+    for micro_batch, batch, vocabulary in zip(data.own, batches, vocabularies, strict=True):
         vocabulary.step_counts = counts
         state.additions.add_open_texts(vocabulary)
-        torch.manual_seed(stable_hash(state.recipe.seed, "micro-batch", loaded.number))
-        more_to_come = loaded is not data.own[-1] and isinstance(module, DistributedDataParallel)
+        torch.manual_seed(stable_hash(state.recipe.seed, "micro-batch", micro_batch.number))
+        more_to_come = micro_batch is not data.own[-1] and isinstance(module, DistributedDataParallel)
         with module.no_sync() if more_to_come else nullcontext():  # type: ignore[operator]
             with mixed_precision(ranks.device, state.recipe.run):
                 losses = module(batch, vocabulary.to(ranks.device))
@@ -127,8 +128,8 @@ def _mark_read(state: State, position: Position, data: StepData) -> None:
 def _align(state: State, data: StepData, ranks: Ranks) -> Iterator[dict[str, Tensor]]:
     """The losses of each micro-batch of caption images."""
     assert state.additions.captions and isinstance(state.model, TwoStageDetector)
-    for (first, batch), loaded in zip(data.placed().items(), data.own, strict=True):
-        torch.manual_seed(stable_hash(state.recipe.seed, "caption micro-batch", loaded.number))
+    for (first, batch), micro_batch in zip(data.placed().items(), data.own, strict=True):
+        torch.manual_seed(stable_hash(state.recipe.seed, "caption micro-batch", micro_batch.number))
         texts = state.additions.captions.texts(data.targets, range(first, first + len(batch.counts)))
         with mixed_precision(ranks.device, state.recipe.run):
             losses = state.model.align(batch.images.to(ranks.device), texts.to(ranks.device))

@@ -1,0 +1,1 @@
+"""From a checkpoint and any picture to detections."""

@@ -1,0 +1,1 @@
+"""CenterNet2, with a mask head."""

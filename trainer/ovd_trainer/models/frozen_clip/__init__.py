@@ -1,0 +1,1 @@
+"""Small heads on a frozen CLIP, for measuring classes that no part has had boxes for."""

@@ -1,1 +1,0 @@
-"""Faster R-CNN and CenterNet2: proposals, then regions scored against text."""
