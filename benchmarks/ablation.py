@@ -18,7 +18,7 @@ from ovd_manifests.corpus import Corpus
 from ovd_manifests.store import Store
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
-from ovd_trainer.evaluation.evaluator import RESULTS
+from ovd_trainer.evaluation.files import RESULTS
 from ovd_trainer.evaluation.metrics import Outcome, score
 from ovd_trainer.inference.finding import Found
 from ovd_trainer.recipe import load_recipe

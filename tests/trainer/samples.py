@@ -5,11 +5,13 @@ import zlib
 from collections import Counter
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 from ovd_manifests.arrays import array_bytes
 from ovd_manifests.classes import CLASSES, MEAN_PROMPTS, PROMPTS, ClassRecord, write_classes
+from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import Manifest, ModelRef, write_manifest
 from ovd_manifests.records import ImageRecord, ObjectRecord, all_captions
 from ovd_manifests.shards import Sample, shard_name, write_shard
@@ -45,6 +47,17 @@ def tiny_recipe(*overrides):
 
 def tiny_options(*overrides):
     return [part for override in (*TINY, *overrides) for part in ("--set", override)]
+
+
+def load_or_skip(backbone):
+    """Only a failure to download skips the test. Weights that do not fit fail it."""
+    try:
+        backbone.fetch()
+    except UserError as error:
+        if "cannot be downloaded" not in str(error):
+            raise
+        pytest.skip(str(error))
+    backbone.load_pretrained()
 
 
 def embed(text, width=WIDTH):

@@ -8,13 +8,12 @@ import torch
 import transformers as hf
 from skimage import data
 
-from ovd_manifests.errors import UserError
 from ovd_manifests.hub import model_folder
 from ovd_trainer.data.batches import pad_images
 from ovd_trainer.models import build_model
 from ovd_trainer.models.parts.backbones import build_backbone, inside_mask
 from ovd_trainer.recipe import BackboneSettings
-from tests.trainer.samples import WIDTH, tiny_recipe
+from tests.trainer.samples import WIDTH, load_or_skip, tiny_recipe
 
 NAMES = [  # ours, then theirs
     (r"^necks", "model.input_proj"),
@@ -115,10 +114,7 @@ def test_the_detector_on_a_padded_batch():
 
 def pretrained(name):
     backbone = build_backbone(BackboneSettings(name=name)).eval()
-    try:
-        backbone.load_pretrained()
-    except UserError as error:
-        pytest.skip(str(error))
+    load_or_skip(backbone)
     return backbone, model_folder(
         backbone.repository, ["config.json"], lambda folder: (folder / "config.json").exists()
     )

@@ -13,6 +13,7 @@ from ovd_trainer.data.batches import pad_images
 from ovd_trainer.models.parts.backbones import build_backbone
 from ovd_trainer.models.parts.resnet import attention_pool, fold_norms
 from ovd_trainer.recipe import BackboneSettings
+from tests.trainer.samples import load_or_skip
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "clip-rn50"])
@@ -39,10 +40,7 @@ def test_folded_norms_give_the_same_features_and_gradients(small_clip, name):
 @torch.no_grad()
 def test_clips_tower_and_attention_pool_on_the_published_weights():
     ours = build_backbone(BackboneSettings(name="clip-rn50"))
-    try:
-        ours.load_pretrained()
-    except UserError as error:
-        pytest.skip(str(error))
+    load_or_skip(ours)
     fold_norms(ours)
     theirs, picture = load_image_tower("RN50"), data.chelsea()[:224, 100:324]
     pixels = torch.tensor((picture / 255 - theirs.image_mean) / np.array(theirs.image_std)).float()

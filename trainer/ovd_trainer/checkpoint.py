@@ -1,9 +1,11 @@
 """checkpoints/step-N.safetensors: one file with a run's tensors, and its settings as JSON in the header."""
 
+import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,12 +13,14 @@ from typing import Any
 
 import msgspec
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ovd_corpus.clip_files import same_encoder
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import FORMAT_VERSION, ModelRef, check_version
+from ovd_manifests.settings import as_plain
 from ovd_manifests.store import Store
 from ovd_trainer.data.loader import Position
 from ovd_trainer.history import History
@@ -25,8 +29,14 @@ from ovd_trainer.models.base import DetectionModel
 from ovd_trainer.recipe import Recipe, resolve_recipe
 
 FOLDER = "checkpoints"
+NAMES = rf"{FOLDER}/step-\d{{8,}}\.safetensors"
 HEADER_KEY = "ovdkit"
+CHECKSUM = "checksum"  # a key of the header, which ovdkit 0.2 did not write
 Groups = dict[str, dict[str, Tensor]]  # tensors are stored as "group/name"
+
+
+class DamagedCheckpoint(UserError):
+    pass
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -46,7 +56,7 @@ class Header(msgspec.Struct, kw_only=True):
 
 def saved_names(run: Store) -> list[str]:
     """A run's checkpoints, oldest first."""
-    return [name for name in run.sizes(FOLDER) if re.fullmatch(rf"{FOLDER}/step-\d+\.safetensors", name)]
+    return [name for name in run.sizes(FOLDER) if re.fullmatch(NAMES, name)]
 
 
 def write_checkpoint(run: Store, header: Header, groups: Groups, keep: int) -> None:
@@ -56,32 +66,50 @@ def write_checkpoint(run: Store, header: Header, groups: Groups, keep: int) -> N
         for group, members in groups.items()
         for name, tensor in members.items()
     }
-    with run.create(f"{FOLDER}/step-{header.step:08d}.safetensors") as file:
-        file.write(safetensors.torch.save(tensors, {HEADER_KEY: msgspec.json.encode(header).decode()}))
-    for name in saved_names(run)[:-keep]:
-        run.remove(name)
+    values = as_plain(header)
+    values[CHECKSUM] = _checksum(values, sorted(tensors.items()))
+    name = f"{FOLDER}/step-{header.step:08d}.safetensors"
+    with run.create(name) as file:
+        file.write(safetensors.torch.save(tensors, {HEADER_KEY: msgspec.json.encode(values).decode()}))
+    # A later one is there only if it was damaged. It is replaced when the run gets that far.
+    for older in [each for each in saved_names(run) if each <= name][:-keep]:
+        run.remove(older)
+
+
+def looks_like_checkpoint(store: Store, name: str) -> bool:
+    if not store.is_file(name):
+        return False
+    with store.open(name) as file:
+        return f'{{"__metadata__":{{"{HEADER_KEY}":'.encode() in file.read(64)
+
+
+def _checksum(header: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> str:
+    """SHA-256 of the rest of the header, and of each tensor's name, type, shape and bytes."""
+    digest = hashlib.sha256(msgspec.json.encode(header))
+    for name, tensor in tensors:
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 class Checkpoint:
-    """A checkpoint file, or the latest in a run's folder."""
+    """A checkpoint file, or the latest whole one in a run's folder."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
-        self._store, self._name = _locate(os.fspath(url))
-        self.url = self._store.show(self._name)
-        self._download: TemporaryDirectory[str] | None = None
-        self._path = self._store.path(self._name)
-        if not self._store.is_local:
-            self._download = TemporaryDirectory()
-            self._path = str(Path(self._download.name, "checkpoint"))
-            self._store.fs.get_file(self._store.path(self._name), self._path)
-        with self._open() as file:
-            text = (file.metadata() or {}).get(HEADER_KEY, "{}")
-        try:
-            values = msgspec.json.decode(text, type=dict)
-            check_version(msgspec.convert(values.get("format_version", 0), int), self.url)
-            self.header = msgspec.convert(values, Header)
-        except msgspec.DecodeError as error:
-            raise UserError(f"{self.url} is not an ovdkit checkpoint: {error}") from None
+        store, names = _locate(os.fspath(url))
+        damage: list[DamagedCheckpoint] = []
+        for name in reversed(names):
+            try:
+                self._fetch(store, name)
+                self.header = self._checked_header()
+                break
+            except DamagedCheckpoint as error:
+                damage.append(error)
+        else:
+            raise damage[0]
+        for problem in damage:
+            print(f"{problem}. Using {self.url} instead.", file=sys.stderr)
 
     def recipe(self, overrides: list[str] | None = None) -> Recipe:
         return resolve_recipe(self.header.recipe, overrides, self.url)
@@ -100,7 +128,8 @@ class Checkpoint:
         weights = self.tensors("model")
         if may_add_goat:
             weights = {key: new for key, new in model.state_dict().items() if "goat." in key} | weights
-        wanted, stored = ({(k, v.shape) for k, v in each.items()} for each in (model.state_dict(), weights))
+        wanted = {(key, tensor.shape) for key, tensor in model.state_dict().items()}
+        stored = {(key, tensor.shape) for key, tensor in weights.items()}
         if unfit := sorted({key for key, _ in wanted ^ stored}):
             raise UserError(
                 f"{self.url} does not fit the `model` settings: {len(unfit)} tensors differ, like {unfit[0]}"
@@ -115,20 +144,41 @@ class Checkpoint:
                 f"but {whose} has {other.name} ({other.revision[:8]})"
             )
 
+    def _fetch(self, store: Store, name: str) -> None:
+        self.url = store.show(name)
+        self._path = store.path(name)
+        if not store.is_local:
+            self._download = TemporaryDirectory()
+            self._path = str(Path(self._download.name, "checkpoint"))
+            store.fs.get_file(store.path(name), self._path)
+
+    def _checked_header(self) -> Header:
+        with self._open() as file:
+            try:
+                values = msgspec.json.decode((file.metadata() or {}).get(HEADER_KEY, "{}"), type=dict)
+                check_version(msgspec.convert(values.get("format_version", 0), int), self.url)
+                stored = values.pop(CHECKSUM, None)
+                tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
+                if stored is not None and stored != _checksum(values, tensors):
+                    raise DamagedCheckpoint(f"{self.url} is damaged: wrong checksum")
+                return msgspec.convert(values, Header)
+            except msgspec.DecodeError as error:
+                raise DamagedCheckpoint(f"{self.url} is not an ovdkit checkpoint: {error}") from None
+
     @contextmanager
     def _open(self) -> Iterator[Any]:
         try:
             with safe_open(self._path, "pt") as file:
                 yield file
         except SafetensorError as error:
-            raise UserError(f"{self.url} is damaged, or not a checkpoint: {error}") from None
+            raise DamagedCheckpoint(f"{self.url} is damaged, or not a checkpoint: {error}") from None
 
 
-def _locate(url: str) -> tuple[Store, str]:
+def _locate(url: str) -> tuple[Store, list[str]]:
     store = Store(url)
     if store.fs.isfile(store.path()):
         folder, name = posixpath.split(url)
-        return Store(folder or "."), name
+        return Store(folder or "."), [name]
     if names := saved_names(store):
-        return store, names[-1]
+        return store, names
     raise UserError(f"{url} is neither a checkpoint nor a training run with one in {FOLDER}/")

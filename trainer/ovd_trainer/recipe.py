@@ -233,6 +233,11 @@ class Recipe(Settings, frozen=True):
             raise ValueError("`nce.weight` acts on caption images, so it needs `alignment.batch`")
 
     @property
+    def training_micro_batch(self) -> int:
+        """frozen_clip normalises over a whole picture, so it cannot be padded to the size of another."""
+        return 1 if isinstance(self.model, FrozenClipSettings) else self.run.micro_batch
+
+    @property
     def has_masks(self) -> bool:
         return isinstance(self.model, CenterNet2Settings) and self.model.masks
 

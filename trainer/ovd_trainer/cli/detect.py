@@ -11,6 +11,7 @@ from typer import Argument, Option
 from ovd_manifests.cli import Overrides
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import json_bytes
+from ovd_manifests.ownership.results import Results
 from ovd_manifests.store import Store
 from ovd_trainer.cli.options import CheckpointPath, MovedEncoder
 from ovd_trainer.recipe import DEFAULT_THRESHOLD
@@ -37,19 +38,27 @@ def detect(
         map(Path.resolve, images)
     ):
         raise UserError(f"{min(overwritten)} would be drawn over: choose another --out")
+    files = Results(store, [DETECTIONS, *pictures], _is_released)
     detector = Detector(checkpoint, overrides, text_encoder)
     results = []
     for path, name in zip(images, pictures, strict=True):
         image = open_picture(path)
         found = detector.detect(image, names, threshold)
-        with store.create(name) as file:
+        with files.create(name) as file:
             detector.draw(image, found).save(file, "JPEG", quality=90)
         where = {"image": _text(path), "picture": _text(store.show(name))}
         size = {"width": image.width, "height": image.height}
         results.append(where | size | {"detections": [each._asdict() for each in found]})
     text = json_bytes(results)
-    store.write(DETECTIONS, text)
+    files.write(DETECTIONS, text)
     typer.echo(text, nl=False)
+
+
+def _is_released(out: Store, name: str) -> bool:
+    """Whether ovdkit 0.2 wrote this file: its detections.json, or a picture that is named there."""
+    listing = out.read(DETECTIONS) if out.is_file(DETECTIONS) else b""
+    is_ours = listing.startswith(b'[\n  {\n    "image": ') and b'\n    "picture": ' in listing
+    return is_ours and (name == DETECTIONS or os.fsencode(f'/{name}",') in listing)
 
 
 def _text(path: str | Path) -> str:

@@ -10,6 +10,7 @@ from ovd_manifests.cli import Overrides
 from ovd_manifests.manifest import read_manifest
 from ovd_manifests.store import Store
 from ovd_trainer.cli.options import CheckpointPath, MovedEncoder, Shards, default_out
+from ovd_trainer.evaluation.files import METRICS, OBJECTNESS_PLOT, evaluation_files, objectness_files
 
 if TYPE_CHECKING:
     from ovd_trainer.evaluation.evaluator import Evaluator
@@ -28,9 +29,7 @@ def evaluate(
 ) -> None:
     """Write metrics.json and a COCO-style results.json. Start it with torchrun to use several GPUs."""
     with _evaluation(checkpoint, shards, out, text_encoder, overrides) as (evaluator, model, history, store):
-        from ovd_trainer.evaluation.evaluator import METRICS
-
-        evaluator.run(model, history, store)
+        evaluator.run(model, history, evaluation_files(store))
         evaluator.ranks.say(f"Wrote {store.show(METRICS)}")
 
 
@@ -43,10 +42,10 @@ def objectness(
 ) -> None:
     """Plot the objectness of base, novel and background proposals, with each group's recall."""
     with _evaluation(checkpoint, shards, out, text_encoder, overrides) as (evaluator, model, _, store):
-        from ovd_trainer.evaluation.objectness import PLOT, report_objectness
+        from ovd_trainer.evaluation.objectness import report_objectness
 
-        report_objectness(evaluator, model, store)
-        evaluator.ranks.say(f"Wrote {store.show(PLOT)}")
+        report_objectness(evaluator, model, objectness_files(store))
+        evaluator.ranks.say(f"Wrote {store.show(OBJECTNESS_PLOT)}")
 
 
 @contextmanager

@@ -50,7 +50,7 @@ def plan_position(recipe: Recipe, ranks: Ranks, images: int, saved: Position | N
     """The saved position if this hardware can follow it; otherwise the start of a new epoch."""
     if recipe.batch < ranks.size:
         raise UserError(f"batch is {recipe.batch}, too few images for {ranks.size} ranks")
-    largest = min(recipe.run.micro_batch, recipe.batch // ranks.size)
+    largest = min(recipe.training_micro_batch, recipe.batch // ranks.size)
     micro_batch = max(size for size in range(1, largest + 1) if recipe.batch % size == 0)
     readers = ranks.size * max(1, worker_count(recipe.run, ranks.device))
     epoch = 0

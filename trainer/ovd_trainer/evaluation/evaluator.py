@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from ovd_corpus.clip_files import same_encoder
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import ModelRef, json_bytes
+from ovd_manifests.ownership.results import Results
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.shards import Sample
-from ovd_manifests.store import Store
 from ovd_trainer.data.batches import Images, pad_images
 from ovd_trainer.data.loader import in_workers, worker_count
 from ovd_trainer.data.masks import fully_masked, holds_masks
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.views import View, decode, plain_view
 from ovd_trainer.distributed import Ranks
+from ovd_trainer.evaluation.files import METRICS, RESULTS
 from ovd_trainer.evaluation.metrics import Figures, Outcome, results_json, score
 from ovd_trainer.history import History, image_fingerprints
 from ovd_trainer.inference.finding import find
@@ -29,8 +31,7 @@ from ovd_trainer.inference.queries import embed_names, ensemble, load_encoder
 from ovd_trainer.models.base import DetectionModel
 from ovd_trainer.recipe import Recipe
 
-METRICS = "metrics.json"
-RESULTS = "results.json"
+LVIS_DETECTIONS = 300  # in each image, by the benchmark's rules
 MAX_WAITING = 256  # images held back until others of their size make up a batch
 
 
@@ -51,13 +52,15 @@ def class_texts(shards: ShardSet, encoder: ModelRef) -> np.ndarray:
 
 class Evaluator:
     def __init__(self, shards: ShardSet, texts: np.ndarray, recipe: Recipe, ranks: Ranks) -> None:
+        if shards.manifest.benchmark == "lvis":
+            recipe = replace(recipe, test=replace(recipe.test, detections=LVIS_DETECTIONS))
         self.shards = shards
         self.recipe = recipe
         self.ranks = ranks
         self.texts = ensemble(texts, recipe.test, ranks.device)
         self.masks = recipe.has_masks and holds_masks(shards)
 
-    def run(self, model: DetectionModel, history: History, out: Store) -> dict[str, float]:
+    def run(self, model: DetectionModel, history: History, out: Results) -> dict[str, float]:
         """Write metrics.json and results.json, and return the headline figures."""
         found = self.ranks.collect(lambda: list(self._detect(model, history)))
         outcomes = [outcome for outcome, _ in found]
@@ -86,7 +89,7 @@ class Evaluator:
                 yield batch
                 bar.update(len(batch.records))
 
-    def _report(self, outcomes: list[Outcome], overlap: dict[str, Any], out: Store) -> dict[str, float]:
+    def _report(self, outcomes: list[Outcome], overlap: dict[str, Any], out: Results) -> dict[str, float]:
         classes = self.shards.classes
         benchmark = self.shards.manifest.benchmark
         outcomes.sort(key=lambda outcome: outcome.record.id)

@@ -11,13 +11,12 @@ from torchvision.ops import box_convert, box_iou
 
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.manifest import json_bytes
+from ovd_manifests.ownership.results import Results
 from ovd_manifests.records import ImageRecord
-from ovd_manifests.store import Store
 from ovd_trainer.evaluation.evaluator import Evaluator
+from ovd_trainer.evaluation.files import OBJECTNESS, OBJECTNESS_PLOT
 from ovd_trainer.models.base import DetectionModel, Proposals, mixed_precision
 
-FIGURES = "objectness.json"
-PLOT = "objectness.png"
 COLOURS = {"base": "#0072b2", "novel": "#d55e00", "background": "#777777"}
 OBJECT_IOU = 0.5
 BACKGROUND_IOU = 0.3
@@ -75,12 +74,12 @@ def summarise(tallies: Sequence[Tally]) -> dict[str, Any]:
     return figures | {"proposals_in_no_group": between}
 
 
-def report_objectness(evaluator: Evaluator, model: DetectionModel, out: Store) -> None:
+def report_objectness(evaluator: Evaluator, model: DetectionModel, out: Results) -> None:
     figures = summarise(evaluator.ranks.gather(lambda: _tally(evaluator, model)))
     evaluator.ranks.say("\n".join(_legend(name, figures[name]) for name in COLOURS))
     if evaluator.ranks.is_first:
-        out.write(FIGURES, json_bytes(figures))
-        out.write(PLOT, _plot(figures))
+        out.write(OBJECTNESS, json_bytes(figures))
+        out.write(OBJECTNESS_PLOT, _plot(figures))
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ovd_corpus.hardware import choose_dtype
+from ovd_manifests.manifest import ModelRef
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.recipe import ExecutionSettings
@@ -49,6 +50,10 @@ class DetectionModel(nn.Module, ABC):
     @abstractmethod
     def propose(self, images: Images, texts: Tensor) -> list[Proposals]:
         """The class-agnostic boxes that `detect` starts from."""
+
+    def load_pretrained(self, file: str | None, text_encoder: ModelRef) -> None:
+        """Start a new run from the published weights, or from the recipe's `backbone_weights`."""
+        self.backbone.load_pretrained(file)
 
     def count(self, batch: Batch) -> Tensor | None:
         """What losses are divided by, beyond objects and images. `Vocabulary.step_counts` is its total."""

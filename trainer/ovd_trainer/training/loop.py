@@ -18,8 +18,10 @@ from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.streams import Streams
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.evaluation.evaluator import Evaluator, class_texts
+from ovd_trainer.evaluation.files import evaluation_files
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.training.additions import OtherInputs
+from ovd_trainer.training.folder import RunFolder
 from ovd_trainer.training.optimizer import learning_rate
 from ovd_trainer.training.progress import Progress
 from ovd_trainer.training.state import State, open_state
@@ -41,31 +43,40 @@ def train(
             f"--out {out.url} is not a local or mounted folder, which TensorBoard needs to append its "
             "curves: train into one, and copy it afterwards"
         )
-    state = open_state(recipe, shards, out, init, ranks, others)
-    evaluator = None
-    if val_shards:
-        texts = ranks.on_first(lambda: class_texts(val_shards, shards.text_encoder))
-        evaluator = Evaluator(val_shards, texts, recipe, ranks)
-    with closing(Progress(out, recipe, state.step, ranks.is_first)) as progress:
+    files = evaluation_files(out) if val_shards else None
+    with ExitStack() as held:
+        folder = RunFolder(out, ranks, held)
+        # A new folder is made only once the settings have passed, so that a mistake leaves nothing behind.
+        is_new = not ranks.on_first(out.exists)
+        if not is_new:
+            folder.take()
+        state = open_state(recipe, shards, out, init, ranks, others)
+        evaluator = None
+        if val_shards:
+            texts = ranks.on_first(lambda: class_texts(val_shards, shards.text_encoder))
+            evaluator = Evaluator(val_shards, texts, recipe, ranks)
+        if is_new:
+            folder.take(must_be_new=True)
+        with closing(Progress(out, recipe, state.step, ranks.is_first)) as progress:
 
-        def evaluate() -> None:
-            if evaluator:
-                progress.plot(state.step, evaluator.run(state.model, state.history, out))
+            def evaluate() -> None:
+                if evaluator and files:
+                    progress.plot(state.step, evaluator.run(state.model, state.history, files))
 
-        with _stop_signals() as stop:
-            for _ in _steps(state, out, ranks, progress, stop):
-                is_due = state.step % recipe.run.evaluate_every == 0 and state.step < recipe.steps
-                if is_due and not any(ranks.gather(stop.is_set)):
-                    with _stop_signals(default=True):  # everything is saved, and evaluation may take long
-                        evaluate()
-        if state.step < recipe.steps:
-            return False
-        evaluate()
+            with _stop_signals() as stop:
+                for _ in _steps(state, folder, ranks, progress, stop):
+                    is_due = state.step % recipe.run.evaluate_every == 0 and state.step < recipe.steps
+                    if is_due and not any(ranks.gather(stop.is_set)):
+                        with _stop_signals(default=True):  # everything is saved, and evaluation may take long
+                            evaluate()
+            if state.step < recipe.steps:
+                return False
+            evaluate()
     return True
 
 
 def _steps(
-    state: State, out: Store, ranks: Ranks, progress: Progress, stop: threading.Event
+    state: State, folder: RunFolder, ranks: Ranks, progress: Progress, stop: threading.Event
 ) -> Iterator[None]:
     """Train, pausing after each checkpoint. There is one before each evaluation."""
     recipe = state.recipe
@@ -89,13 +100,13 @@ def _steps(
                 data = read_boxes()
                 captioned = read_captions() if read_captions else None
             if data.stop:
-                ranks.on_first(lambda: state.save(out))
+                folder.save(state)
                 return
             losses = accumulate(state, module, data, ranks, captioned)
             figures = {f"loss/{name}": loss for name, loss in losses.items()}
             figures["optimizer/norm"] = state.optimizer.clip()
             values = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
-            _check_finite(values, state.step + 1, out)
+            _check_finite(values, state.step + 1, folder.out)
             rate = learning_rate(recipe.optimizer, state.step, recipe.steps)
             state.optimizer.step(rate)
             advance(state, data, captioned)
@@ -106,8 +117,7 @@ def _steps(
             if any(
                 state.step % every == 0 for every in (run.checkpoint_every, run.evaluate_every, recipe.steps)
             ):
-                progress.flush()
-                ranks.on_first(lambda: state.save(out))
+                folder.save(state)
                 yield
 
 

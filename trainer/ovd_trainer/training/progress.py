@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from ovd_manifests.store import Store
 from ovd_trainer.recipe import Recipe
+from ovd_trainer.training.curves import Curves
 
-FOLDER = "tensorboard"
 LOG_FILE_SECONDS = 30  # between redrawings of the bar, when nobody is watching
 
 
@@ -21,8 +20,7 @@ class Progress:
 
     def __init__(self, out: Store, recipe: Recipe, step: int, enabled: bool) -> None:
         self.recipe = recipe
-        # Purging hides what a killed run logged after its last checkpoint.
-        self.curves = SummaryWriter(out.path(FOLDER), purge_step=step + 1, flush_secs=30) if enabled else None
+        self.curves = Curves(out, step + 1) if enabled else None
         interval = 0.5 if sys.stderr.isatty() else LOG_FILE_SECONDS
         self.bar = tqdm(
             desc="train",
@@ -57,17 +55,10 @@ class Progress:
 
     def plot(self, step: int, values: dict[str, float]) -> None:
         if self.curves:
-            for name, value in values.items():
-                self.curves.add_scalar(name, value, step)
-
-    def flush(self) -> None:
-        if self.curves:
-            self.curves.flush()
+            self.curves.plot(step, values)
 
     def close(self) -> None:
         self.bar.close()
-        if self.curves:
-            self.curves.close()
 
     def _start_interval(self) -> None:
         self.sums: Counter[str] = Counter()

@@ -6,10 +6,9 @@ import torch
 
 from ovd_corpus.clip_files import REPOSITORIES, clip_reference, same_encoder
 from ovd_manifests.errors import UserError
-from ovd_manifests.ownership.layout import Layout
 from ovd_manifests.settings import as_plain, differences
 from ovd_manifests.store import Store
-from ovd_trainer.checkpoint import FOLDER, Checkpoint, Header, saved_names, write_checkpoint
+from ovd_trainer.checkpoint import Checkpoint, Header, saved_names, write_checkpoint
 from ovd_trainer.data.labels import Labeller, Labels
 from ovd_trainer.data.loader import Position, plan_position
 from ovd_trainer.data.negatives import Negatives
@@ -105,7 +104,6 @@ def open_state(
     )
     if saved:
         _resume(state, saved, ranks)
-    ranks.on_first(lambda: out.remove_partial_files(FOLDER))
     return state
 
 
@@ -140,7 +138,7 @@ def _first_model(
     model = build_model(recipe, text_width)
     if recipe.model.backbone.pretrained or recipe.backbone_weights:
         # DistributedDataParallel passes the first rank's weights on to the others.
-        ranks.on_first(lambda: model.backbone.load_pretrained(recipe.backbone_weights))
+        ranks.on_first(lambda: model.load_pretrained(recipe.backbone_weights, shards.text_encoder))
     return model, History()
 
 

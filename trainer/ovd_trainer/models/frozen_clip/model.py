@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import box_area, generalized_box_iou_loss
 
+from ovd_corpus.clip_files import clip_reference, same_encoder
 from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import ModelRef
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.models.base import Detections, Proposals, full_precision
@@ -67,6 +69,17 @@ class FrozenClip(TwoStageDetector):
         small_weights(self.adapter[-1], tuning.ADAPTER_STD)
         self.zero_shot = ZeroShot(settings, text_width)
         self.to(memory_format=torch.channels_last)
+
+    def load_pretrained(self, file: str | None, text_encoder: ModelRef) -> None:
+        """Another CLIP's texts may have the right width, but mean nothing to this image tower."""
+        own = self.backbone.repository
+        if file is None and not same_encoder(clip_reference(own), text_encoder):
+            raise UserError(
+                f"frozen_clip names regions with {own}'s image tower, but the shards were embedded with "
+                f"{text_encoder.name} ({text_encoder.revision[:8]}): build them with "
+                f"--set text_encoder={own}, or give their encoder's own weights as backbone_weights"
+            )
+        super().load_pretrained(file, text_encoder)
 
     def features(self, images: Images) -> Maps:
         """The pyramid's four levels, then CLIP's last map."""

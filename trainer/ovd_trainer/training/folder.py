@@ -1,0 +1,40 @@
+"""A run's folder, which the first rank has to itself for as long as the run lasts."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from ovd_manifests.errors import UserError
+from ovd_manifests.ownership.exclusive import Owner, exclusive_use
+from ovd_manifests.ownership.layout import Layout
+from ovd_manifests.store import Store
+from ovd_trainer import checkpoint
+from ovd_trainer.distributed import Ranks
+from ovd_trainer.training import curves
+from ovd_trainer.training.state import State
+
+LAYOUT = Layout(checkpoint.NAMES, (checkpoint.FOLDER, curves.FOLDER))
+
+
+@dataclass
+class RunFolder:
+    out: Store
+    ranks: Ranks
+    held: ExitStack  # the folder is given up when this closes
+    owner: Owner | None = None  # on the first rank
+
+    def take(self, must_be_new: bool = False) -> None:
+        def lock() -> None:
+            use = exclusive_use(self.out, LAYOUT, checkpoint.looks_like_checkpoint)
+            self.owner = self.held.enter_context(use)
+            if must_be_new and checkpoint.saved_names(self.out):
+                raise UserError(f"another run has just written to {self.out.show()}: use another --out")
+
+        self.ranks.on_first(lock)
+
+    def save(self, state: State) -> None:
+        def write() -> None:
+            assert self.owner
+            self.owner.check()
+            state.save(self.out)
+
+        self.ranks.on_first(write)
