@@ -17,6 +17,8 @@ class ObjectRecord(msgspec.Struct, omit_defaults=True, gc=False):
     difficult: bool = False
     segmentation: list[list[float]] | dict[str, Any] | None = None  # COCO polygons or run-length encoding
     captions: list[str] = []
+    descriptions: list[str] = []  # true of the object: "red bus"
+    negatives: list[str] = []  # surely false of it: "blue bus"
 
 
 class ImageRecord(msgspec.Struct, omit_defaults=True, gc=False):
@@ -34,5 +36,11 @@ class ImageRecord(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def all_captions(record: ImageRecord) -> list[str]:
-    """Every caption in the order of a sample's embedding rows: each object's, then the image's."""
+    """The texts of a sample's first embedding rows: each object's captions, then the image's."""
     return [caption for item in record.objects for caption in item.captions] + record.captions
+
+
+def described_phrases(record: ImageRecord) -> list[str]:
+    """The texts of the rows after those: each description and negative once, as objects share many."""
+    phrases = (phrase for item in record.objects for phrase in item.descriptions + item.negatives)
+    return list(dict.fromkeys(phrases))

@@ -12,9 +12,7 @@ from PIL import Image
 
 from ovd_corpus.hardware import choose_dtype
 from ovd_manifests.errors import UserError
-from ovd_pipeline.captioning.cpu_layers import rough_attention
 from ovd_pipeline.captioning.files import captioner_folder, captioner_reference
-from ovd_pipeline.captioning.int8 import use_int8
 from ovd_pipeline.captioning.interface import Request
 from ovd_pipeline.captioning.loading import load_captioner
 from ovd_pipeline.captioning.phrases import answer_opening
@@ -163,29 +161,6 @@ def test_real_weights_in_lower_precisions():
     exact = first_two_steps("float32")
     for precision, most in (("bfloat16", 0.01), ("auto", 0.05)):
         assert (exact.exp() * (exact - first_two_steps(precision))).sum(dim=1).max() < most
-
-
-@pytest.mark.skipif(choose_dtype(CPU) != torch.bfloat16, reason="needs a processor with bfloat16")
-@torch.no_grad()
-def test_int8_survives_huge_channels_and_tokens():
-    torch.manual_seed(0)
-    layers, inputs = torch.nn.Sequential(torch.nn.Linear(256, 70)), torch.randn(2, 5, 256)
-    inputs[..., 3], layers[0].weight[:, 3] = 30, 0
-    inputs[0, 0] *= 1000
-    inputs[1, 1] = 0
-    expected = layers(inputs)
-    use_int8(layers.bfloat16())
-    assert ((layers(inputs.bfloat16()) - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.03
-
-
-@pytest.mark.parametrize("spread", [0.1, 1, 3, 1000])
-def test_rough_attention_is_close_to_the_exact_one_and_always_finite(spread):
-    torch.manual_seed(0)
-    queries, keys, values = torch.randn(3, 200, 64).bfloat16()
-    found = rough_attention(queries * spread, keys, values, None, scale=1 / 8).float()
-    exact = ((queries * spread).float() @ keys.float().T / 8).softmax(dim=-1) @ values.float()
-    assert found.abs().max() <= 1.02 * values.abs().max()
-    assert spread == 1000 or (found - exact).norm() < 0.03 * exact.norm()
 
 
 def test_control_tokens_in_a_name_stay_text(tiny_captioner):

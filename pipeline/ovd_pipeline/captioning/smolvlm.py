@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ovd_corpus.cpu_layers import ROUGH, plain_attention, tune_for_cpu
 from ovd_corpus.hardware import can_compile
-from ovd_pipeline.captioning.cpu_layers import ROUGH, plain_attention, tune_for_cpu
-from ovd_pipeline.captioning.int8 import use_int8
+from ovd_corpus.int8 import use_int8
 from ovd_pipeline.captioning.interface import Decoding, Request
 from ovd_pipeline.captioning.pretrained import Pretrained
 from ovd_pipeline.captioning.shared_prompt import FUSED, SharedPromptDecoder
