@@ -1,4 +1,5 @@
 import os
+import shutil
 import uuid
 from pathlib import Path
 from unittest import mock
@@ -13,6 +14,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with mock.patch.dict(os.environ, OVD_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -75,3 +82,9 @@ def bucket(s3_server):
     name = f"test-{uuid.uuid4().hex}"
     fsspec.filesystem("s3").mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture
+def released(tmp_path):
+    """A copy of what ovdkit 0.2 stored."""
+    return shutil.copytree(Path(__file__).parent / "released" / "1", tmp_path / "released")

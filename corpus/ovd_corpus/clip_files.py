@@ -46,5 +46,5 @@ def clip_reference(name: str) -> ModelRef:
 
 
 def same_encoder(one: ModelRef, other: ModelRef) -> bool:
-    """A repository is known by its name, and a folder, which may move, by its digest."""
-    return one.revision == other.revision or (one.name == other.name and not Path(one.name).is_absolute())
+    """By the repository's commit, or the digest of a folder, which may move."""
+    return one.revision == other.revision

@@ -23,7 +23,7 @@ from ovd_corpus.dictionary import (
     object_names,
     object_pairs,
 )
-from ovd_corpus.names import normalise
+from ovd_corpus.names import concept_name
 
 MAX_WORDS = 3  # a longer run of nouns keeps its last ones
 _TOKEN = re.compile(r"'s\b|\w+(?:-\w+|'(?!s\b)\w+)*|[^\w\s]")
@@ -37,7 +37,7 @@ _END = Word("", EDGE)
 
 def noun_phrases(caption: str) -> list[str]:
     """In order, each in the singular: "Two men hold tennis rackets" gives "man" and "tennis racket"."""
-    words = [look_up(token) for token in _TOKEN.findall(normalise(caption))]
+    words = [look_up(token) for token in _TOKEN.findall(concept_name(caption))]
     phrases: list[str] = []
     run: list[Word] = []
     before, earlier_role, role, opener = _END, EDGE, EDGE, ""

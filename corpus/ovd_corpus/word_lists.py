@@ -5,7 +5,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from ovd_corpus.names import normalise
+from ovd_corpus.names import concept_name
 
 CLIP_MERGES = 48_894  # the file lists more than CLIP's tokenizer uses
 
@@ -17,7 +17,7 @@ def imagenet_synsets() -> list[list[str]]:
     lines = (folder / "imagenet_synset_to_lemma.txt").read_text("utf-8").splitlines()
     lemmas = dict(line.split("\t") for line in lines)
     return [
-        [name for name in map(normalise, lemmas[synset].split(",")) if name]
+        [name for name in map(concept_name, lemmas[synset].split(",")) if name]
         for synset in (folder / "imagenet21k_goog_synsets.txt").read_text("utf-8").split()
     ]
 

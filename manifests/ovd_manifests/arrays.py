@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ovd_manifests.checksums import FileInfo
 from ovd_manifests.errors import UserError
-from ovd_manifests.store import FileInfo, Store
+from ovd_manifests.store import Store
 
 
 def array_bytes(array: np.ndarray) -> bytes:
@@ -24,7 +25,11 @@ def parse_array(data: bytes) -> np.ndarray:
 def read_array(store: Store, name: str) -> np.ndarray:
     """A stored array, read-only. A local one is mapped, so that processes share its memory."""
     try:
-        return np.load(store.path(name), mmap_mode="r") if store.is_local else parse_array(store.read(name))
+        return (
+            np.load(store.local_path(name), mmap_mode="r")
+            if store.is_local
+            else parse_array(store.read(name))
+        )
     except (ValueError, EOFError) as error:
         raise UserError(f"{store.show(name)} is damaged: {error}") from None
 
@@ -38,7 +43,7 @@ def join_arrays(store: Store, parts: Sequence[str], name: str, rows: int) -> Fil
                 header = {"descr": array.dtype.str, "fortran_order": False, "shape": (rows, *array.shape[1:])}
                 np.lib.format.write_array_header_1_0(file, header)
             file.write(array.tobytes())
-    return store.describe(name)
+    return store.file_info(name)
 
 
 def table_bytes(table: pa.Table) -> bytes:

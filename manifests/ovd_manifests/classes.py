@@ -7,7 +7,8 @@ import msgspec
 import pyarrow as pa
 
 from ovd_manifests.arrays import read_table, table_bytes
-from ovd_manifests.store import FileInfo, Store
+from ovd_manifests.checksums import FileInfo
+from ovd_manifests.store import Store
 
 CLASSES = "classes.parquet"
 PROMPTS = "prompts.npy"  # float16 [classes, 7, width]: a unit vector for each of the seven best templates

@@ -3,11 +3,13 @@
 import atexit
 import gc
 import sys
+import traceback
 from typing import Annotated
 
 import typer
 
 from ovd_manifests.errors import UserError
+from ovd_manifests.privacy import without_secrets
 
 GC_THRESHOLD = 50_000  # objects. At its default, Python collects hundreds of times while importing torch
 
@@ -17,20 +19,44 @@ Overrides = Annotated[
 
 
 def new_app(description: str) -> typer.Typer:
-    return typer.Typer(
+    app = typer.Typer(
         help=description,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    app.callback()(_common_options)
+    return app
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"ovdkit {version('ovdkit')}")
+        raise typer.Exit
+
+
+def _common_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
+def _print_traceback(_kind: object, error: BaseException, _frames: object) -> None:
+    sys.stderr.write(without_secrets("".join(traceback.format_exception(error))))
 
 
 def run(app: typer.Typer) -> None:
     """Run a program, showing users' mistakes and refusals by the system as one short message."""
     gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # or the interpreter would search every module for garbage as it ends
+    sys.excepthook = _print_traceback  # a library's error may quote a URL
     try:
         app()
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(without_secrets(f"error: {error}"))

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ovd_manifests.arrays import read_array, read_table, table_bytes
+from ovd_manifests.checked import CheckedStore
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import ModelRef, damaged_files, read_manifest
 from ovd_manifests.store import Store
@@ -40,10 +41,11 @@ def read_concepts(store: Store) -> list[Concept]:
 
 
 class Corpus:
-    """A finished corpus. Its files are read when they are first used."""
+    """A finished corpus. Its files are read and checked when they are first used."""
 
     def __init__(self, store: Store) -> None:
-        self.store, self.manifest = store, read_manifest(store, "corpus")
+        self.manifest = read_manifest(store, "corpus")
+        self.store = CheckedStore(store.url, self.manifest.files)
         for name, problem in damaged_files(store, self.manifest.files, checksums=False).items():
             raise UserError(f"{store.show(name)}: {problem}; rerun the command that made this corpus")
         self.text_encoder: ModelRef = self.manifest.models["text_encoder"]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ovd_manifests.errors import UserError
+from ovd_manifests.privacy import is_local_path, locate
 from ovd_manifests.store import Store
 
 
@@ -12,8 +13,11 @@ def model_folder(
     name: str, patterns: Sequence[str], is_complete: Callable[[Path], bool], revision: str | None = None
 ) -> Path:
     """A folder of the user's, or a Hugging Face repository's files that match the patterns."""
+    name = locate(name)
     if Path(name).is_dir():
         folder = Path(name).resolve()
+    elif is_local_path(name):
+        raise UserError(f"model '{name}' is not a folder on this machine")
     else:
         folder = _cached(name, revision)
         if not is_complete(folder):
@@ -29,7 +33,7 @@ def model_revision(folder: Path) -> str:
         return folder.name
     store = Store(folder)
     files = sorted(path.name for path in folder.iterdir() if path.is_file())
-    return hashlib.sha256(repr([(name, store.describe(name).sha256) for name in files]).encode()).hexdigest()
+    return hashlib.sha256(repr([(name, store.file_info(name).sha256) for name in files]).encode()).hexdigest()
 
 
 def _cached(repository: str, revision: str | None) -> Path:

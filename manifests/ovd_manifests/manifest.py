@@ -1,15 +1,19 @@
 """manifest.json: what an output holds and how it was made. It is written last, so it marks completion."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import msgspec
 
+from ovd_manifests.checksums import FileInfo
 from ovd_manifests.errors import UserError
-from ovd_manifests.store import FileInfo, Store
+from ovd_manifests.privacy import locate, shareable
+from ovd_manifests.store import Store
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+_TEXT_SETTINGS = ("prompt", "template", "names", "classes")  # how those end that never hold a location
 
 Kind = Literal["shards", "corpus", "captioner"]
 
@@ -17,6 +21,12 @@ Kind = Literal["shards", "corpus", "captioner"]
 class ModelRef(msgspec.Struct, frozen=True):
     name: str  # as the user gave it: a short name, a Hugging Face repository or a folder
     revision: str  # the repository's commit, or a digest of the folder's files
+
+    def shareable(self) -> "ModelRef":
+        return ModelRef(shareable(self.name), self.revision)
+
+    def located(self) -> "ModelRef":
+        return ModelRef(locate(self.name), self.revision)
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -49,8 +59,27 @@ def json_bytes(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
+def change_locations(settings: Any, change: Callable[[str], str]) -> Any:
+    """Plain settings with `privacy.shareable` or `privacy.locate` applied to whatever may be a location."""
+    if isinstance(settings, dict):
+        return {
+            key: value if key.endswith(_TEXT_SETTINGS) else change_locations(value, change)
+            for key, value in settings.items()
+        }
+    if isinstance(settings, list):
+        return [change_locations(value, change) for value in settings]
+    return change(settings) if isinstance(settings, str) else settings
+
+
+def with_locations(manifest: Manifest, change: Callable[[str], str]) -> Manifest:
+    models = {role: ModelRef(change(model.name), model.revision) for role, model in manifest.models.items()}
+    return msgspec.structs.replace(
+        manifest, settings=change_locations(manifest.settings, change), models=models
+    )
+
+
 def write_manifest(store: Store, manifest: Manifest) -> None:
-    store.write(MANIFEST, json_bytes(manifest))
+    store.write(MANIFEST, json_bytes(with_locations(manifest, shareable)))
 
 
 def read_manifest(store: Store, kind: Kind | None = None) -> Manifest:
@@ -67,21 +96,19 @@ def read_manifest(store: Store, kind: Kind | None = None) -> Manifest:
         raise UserError(f"{where} is not an ovdkit manifest: {error}") from None
     if kind not in (None, manifest.kind):
         raise UserError(f"{store.show()} is a {manifest.kind} output, where a {kind} output is needed")
-    return manifest
+    return with_locations(manifest, locate)
 
 
 def damaged_files(store: Store, files: dict[str, FileInfo], checksums: bool = True) -> dict[str, str]:
     """What is wrong with each file that is not as recorded. Without checksums, only sizes count."""
-    sizes: dict[str, int] = {}
-    for folder in {name.rpartition("/")[0] for name in files}:
-        sizes |= store.sizes(folder)
+    sizes = store.sizes_of(files)
 
     def problem(name: str) -> str | None:
         if name not in sizes:
             return "missing"
         if sizes[name] != files[name].size:
             return f"{sizes[name]:,} bytes instead of {files[name].size:,}"
-        return "wrong checksum" if checksums and store.describe(name) != files[name] else None
+        return "wrong checksum" if checksums and store.file_info(name) != files[name] else None
 
     with ThreadPoolExecutor() as pool:
         problems = pool.map(problem, files) if checksums else map(problem, files)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from ovd_manifests.arrays import read_table, table_bytes
+from ovd_manifests.checksums import FileInfo
 from ovd_manifests.records import ImageRecord
-from ovd_manifests.store import FileInfo, Store
+from ovd_manifests.store import Store
 
 SKIPPED = "skipped.parquet"
 

@@ -116,6 +116,7 @@ def report(
     ] = None,
 ) -> None:
     """Describe an output on one self-contained page."""
+    from ovd_manifests.checked import CheckedStore
     from ovd_manifests.corpus import Corpus
     from ovd_manifests.manifest import read_manifest
     from ovd_manifests.store import Store
@@ -130,7 +131,8 @@ def report(
     else:
         from ovd_pipeline.reports.shards import shards_page
 
-        page = shards_page(store, read_manifest(store, "shards"))
+        manifest = read_manifest(store, "shards")
+        page = shards_page(CheckedStore(folder, manifest.files), manifest)
     results.write(REPORT, page.encode())
     print(results.store.show(REPORT))
 

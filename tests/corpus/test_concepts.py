@@ -2,7 +2,7 @@ from open_clip import SimpleTokenizer
 from timm.data import ImageNetInfo
 
 from ovd_corpus.concepts import IMAGENET, imagenet_source, merge_sources, stand_in_sources
-from ovd_corpus.names import normalise
+from ovd_corpus.names import concept_name
 from ovd_corpus.word_lists import clip_words
 
 
@@ -13,7 +13,7 @@ def test_sources_are_merged_sorted_and_recorded():
 
 def test_imagenet_names_are_those_that_timm_gives():
     descriptions = ImageNetInfo("imagenet-21k-goog").label_descriptions()
-    assert set(imagenet_source()[IMAGENET]) == {normalise(text.split(",")[0]) for text in descriptions}
+    assert set(imagenet_source()[IMAGENET]) == {concept_name(text.split(",")[0]) for text in descriptions}
 
 
 def test_clip_words_are_the_tokenizers_whole_words():

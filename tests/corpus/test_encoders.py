@@ -5,9 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovd_corpus.clip_files import clip_folder
+from ovd_corpus.clip_files import clip_folder, same_encoder
 from ovd_corpus.image_encoder import ImageEncoder
 from ovd_corpus.text_encoder import TextEncoder
+from ovd_manifests.manifest import ModelRef
 from tests.pipeline.helpers import picture
 
 
@@ -54,3 +55,8 @@ def test_real_weights():
     encoder = ImageEncoder("RN50", precision="float32")
     theirs = model.encode_image(transform(image)[None], normalize=True).detach().numpy()
     assert (encoder.encode([encoder.prepare(image)]) * theirs).sum() > 0.9999
+
+
+def test_two_revisions_of_one_repository_are_different_encoders():
+    assert not same_encoder(ModelRef("RN50", "a" * 40), ModelRef("RN50", "b" * 40))
+    assert same_encoder(ModelRef("/here/clip", "a" * 64), ModelRef("/there/clip", "a" * 64))

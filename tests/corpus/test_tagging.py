@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovd_corpus.names import normalise
+from ovd_corpus.caption_concepts import match_concepts
+from ovd_corpus.names import concept_name
 from ovd_corpus.tagging import count_concepts, noun_phrases
-from ovd_corpus.vocabulary import match_concepts
 
 WORDS = ["a", "dog", "dogs", "'s", "-", "'", "stop", "sign", ",", "and"]
 
@@ -44,12 +44,12 @@ def test_a_compound_also_counts_for_its_head_unless_it_is_a_thing_of_its_own():
 )
 def test_any_text_gives_normalised_phrases(text):
     for phrase in noun_phrases(text):
-        assert phrase == normalise(phrase) and len(phrase.split()) <= 3
+        assert phrase == concept_name(phrase) and len(phrase.split()) <= 3
 
 
 @given(st.text(max_size=30))
 def test_normalising_twice_changes_nothing(text):
-    assert normalise(normalise(text)) == normalise(text)
+    assert concept_name(concept_name(text)) == concept_name(text)
 
 
 def test_each_phrase_is_matched_to_its_longest_frequent_ending():

@@ -27,7 +27,7 @@ def test_a_file_appears_whole_or_not_at_all(tmp_path, folder):
     info = store.write("a/b", b"whole")
     with store.create("a/b", replace=False) as file:
         file.write(b"late")
-    assert (store.describe("a/b"), (tmp_path / folder / "a/b").read_bytes()) == (info, b"whole")
+    assert (store.file_info("a/b"), (tmp_path / folder / "a/b").read_bytes()) == (info, b"whole")
     store.remove_folder("a")
     assert store.entries() == []
 

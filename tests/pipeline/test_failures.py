@@ -58,7 +58,7 @@ def test_a_kill_at_any_moment_loses_and_doubles_nothing(job, tmp_path, seed):
     child.kill()
     child.join()
     store, runner = Store(tmp_path), InlineRunner()
-    whole = {name: store.describe(name) for name in expected.files if store.exists(name)}
+    whole = {name: store.file_info(name) for name in expected.files if store.exists(name)}
     assert whole.items() <= expected.files.items()
     assert_same(tmp_path, start_job(tmp_path, runner=runner), expected)
     assert not any(

@@ -14,10 +14,12 @@ import torch
 from ovd_corpus.prompts import BEST_TEMPLATES
 from ovd_manifests.errors import UserError
 from ovd_manifests.images import decode_image
+from ovd_manifests.manifest import read_manifest
 from ovd_manifests.shards import read_shard
 from ovd_manifests.store import Store
 from ovd_pipeline.captioning.sampler import Sampler
 from ovd_pipeline.captioning.smolvlm import SmolVLM
+from ovd_pipeline.reports.shards import shards_page
 from ovd_pipeline.reports.summary import summarise
 from ovd_pipeline.reports.verify import verify_output
 from tests.pipeline.helpers import (
@@ -145,12 +147,11 @@ def test_another_encoder_reuses_the_captions(finished, dataset, tiny, tmp_path):
 def test_verify_names_damage_and_a_rerun_repairs_it(finished, dataset, tiny, copy):
     shard = copy / "shards" / "000001.tar"
     write(shard, shard.read_bytes().replace(b"cup", b"cap"))
-    (copy / "classes.parquet").unlink()
-    with pytest.raises(UserError, match=r"(?s)000001\.tar: wrong checksum.*classes\.parquet: missing"):
+    with pytest.raises(UserError, match=r"000001\.tar: wrong checksum"):
         verify_output(Store(copy))
     runner = InlineRunner()
     assert run(dataset, copy, tiny, runner).files == finished[1].files
-    assert "captions" not in dict(runner.ran)
+    assert "captions" not in dict(runner.ran) and "intact" in verify_output(Store(copy))
 
 
 def test_lost_captions_come_back_from_the_shards(finished, dataset, tiny, copy):
@@ -220,3 +221,14 @@ def test_mistakes_stop_the_run_before_it_claims_its_folder(dataset, tiny, tmp_pa
     with pytest.raises(UserError, match=r"unknown setting 'margins'.*margin"):
         run(dataset, tmp_path / "out", [*tiny, "margins=0"])
     assert not (tmp_path / "out").exists()
+
+
+def test_shared_files_hold_no_local_path_yet_the_run_knows_itself(
+    finished, dataset, tiny, copy, tmp_path, tmp_path_factory, monkeypatch
+):
+    write(copy / "report.html", shards_page(Store(copy), read_manifest(Store(copy))))
+    root = str(tmp_path_factory.getbasetemp()).encode()
+    assert [path for path in copy.rglob("*") if path.is_file() and root in path.read_bytes()] == []
+    monkeypatch.setenv("OVD_CACHE", str(tmp_path / "another machine"))
+    (copy / "prompts.npy").unlink()
+    assert run(dataset, copy, tiny).files == finished[1].files

@@ -118,7 +118,7 @@ def write_shards(
         ]
         with store.create(name) as file:
             write_shard(file, number, samples)
-        files[name], shards[name] = store.describe(name), size
+        files[name], shards[name] = store.file_info(name), size
     rows = [[row for item in each.objects for row in item.classes] for each in records]
     objects, images = (
         Counter(row for each in rows for row in each),

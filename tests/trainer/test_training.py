@@ -123,8 +123,8 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(shar
 def test_a_finished_run_is_left_alone_but_can_be_extended(shards, short_run, tmp_path):
     out = Store(shutil.copytree(short_run, tmp_path / "run"))
     assert saved_names(out) == [f"checkpoints/step-0000000{step}.safetensors" for step in (3, 4)]
-    before = out.describe(saved_names(out)[-1])
-    assert train(tiny_recipe(), shards, out, CPU) and out.describe(saved_names(out)[-1]) == before
+    before = out.file_info(saved_names(out)[-1])
+    assert train(tiny_recipe(), shards, out, CPU) and out.file_info(saved_names(out)[-1]) == before
     assert train(tiny_recipe("steps=5", "run.micro_batch=1"), shards, out, CPU)
     assert Checkpoint(out.url).header.step == 5
 

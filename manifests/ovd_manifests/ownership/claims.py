@@ -19,12 +19,14 @@ from ovd_manifests.manifest import (
     Kind,
     Manifest,
     ModelRef,
+    change_locations,
     check_version,
     damaged_files,
     read_manifest,
     write_manifest,
 )
 from ovd_manifests.ownership.layout import Layout, refuse_foreign_files
+from ovd_manifests.privacy import shareable
 from ovd_manifests.settings import differences
 from ovd_manifests.store import Store
 
@@ -54,6 +56,8 @@ def claim_of(manifest: Manifest) -> Claim:
 
 def earlier_claim(out: Store, kind: Kind, layout: Layout) -> Claim | None:
     """Of the finished or unfinished run in this folder. With none, the job's names must all be free."""
+    if out.is_http:
+        raise UserError(f"cannot write to {out.show()}: use a folder or object storage")
     out.exists()  # refuses storage that cannot be reached
     present = layout.present(out)  # listed first, since a twin claims the folder before it writes
     claim = _read_claim(out)
@@ -68,8 +72,11 @@ def changes_since(earlier: Claim, settings: dict[str, Any], inputs: dict[str, st
     """A line for each of these settings, and each input, that the earlier run had otherwise."""
     is_same_command = earlier.settings.get("command") == settings.get("command")
     keys = list(settings) if is_same_command else ["command"]
-    before = {key: earlier.settings.get(key) for key in keys}
-    lines = differences(before, {key: settings.get(key) for key in keys})
+    before, now = (
+        change_locations({key: each.get(key) for key in keys}, shareable)
+        for each in (earlier.settings, settings)
+    )
+    lines = differences(before, now)
     names = sorted({*inputs, *earlier.inputs}) if is_same_command else []
     return lines + [f"{name}: not the same" for name in names if earlier.inputs.get(name) != inputs.get(name)]
 
@@ -98,11 +105,11 @@ def finish(out: Store, layout: Layout, manifest: Manifest) -> None:
 
 
 def finished_manifest(out: Store, layout: Layout) -> Manifest | None:
-    """The manifest, if there is one and every file that it lists is there."""
+    """The manifest, if there is one and every file that it lists is intact."""
     if not out.exists(MANIFEST):
         return None
     manifest = read_manifest(out)
-    if damaged_files(out, manifest.files, checksums=False):
+    if damaged_files(out, manifest.files):
         return None
     if out.exists(WORK):
         abandon_work(out, layout)

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
 
+from ovd_manifests.checksums import file_info
 from ovd_manifests.ownership.layout import RECORDS, Recogniser, recognise_nothing, refuse_foreign_files
-from ovd_manifests.store import Store, describe
+from ovd_manifests.store import Store
 
 
 class Results:
@@ -24,7 +25,7 @@ class Results:
 
     def write(self, name: str, data: bytes | memoryview) -> None:
         old_record = self._give_up(name)
-        record = _record_name(name, describe(data).sha256)
+        record = _record_name(name, file_info(data).sha256)
         self.store.write(record, b"")  # first, so that a killed run leaves no file without its record
         self.store.write(name, data)
         if old_record and old_record != record:
@@ -64,7 +65,7 @@ class Results:
         return not has_record and self._released(self.store, name)
 
     def _record_of(self, name: str) -> str:
-        return _record_name(name, self.store.describe(name).sha256)
+        return _record_name(name, self.store.file_info(name).sha256)
 
 
 def _record_name(name: str, checksum: str) -> str:

@@ -127,7 +127,7 @@ def make_plan(spec: Spec, with_captions: bool) -> Plan:
 
 def _keep_images_with_concepts(spec: Spec, plan: Plan) -> None:
     """Make the captions' own vocabulary the plan's classes, and give each image those that it mentions."""
-    from ovd_corpus.vocabulary import match_concepts  # loads the tagger
+    from ovd_corpus.caption_concepts import match_concepts  # loads the tagger
 
     captions = (_RECORD.decode(record).captions for record in plan.records)
     names, concepts = match_concepts(captions, spec.frequency_above)

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
+from ovd_manifests.checksums import FileInfo
 from ovd_manifests.manifest import damaged_files
 from ovd_manifests.ownership.claims import WORK, Claim
 from ovd_manifests.skipped import Skip
-from ovd_manifests.store import FileInfo, Store
+from ovd_manifests.store import Store
 
 
 class Receipt(msgspec.Struct, omit_defaults=True):
@@ -33,7 +34,7 @@ class Ledger:
         """Store a unit's file, unless another attempt already has."""
         with self.out.create(name, replace=False) as file:
             file.write(data)
-        return {name: self.out.describe(name)}
+        return {name: self.out.file_info(name)}
 
     def commit(self, stage: str, unit: int, receipt: Receipt) -> None:
         self.out.write(self.scratch(f"receipts/{stage}/{unit:06d}.json"), msgspec.json.encode(receipt))

@@ -4,7 +4,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ovd_manifests.manifest import with_locations
 from ovd_manifests.ownership.results import Results
+from ovd_manifests.privacy import shareable
 from ovd_manifests.store import Store
 
 REPORT = "report.html"
@@ -21,6 +23,7 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters["thousands"] = "{:,}".format
+    values["manifest"] = with_locations(values["manifest"], shareable)
     return environment.get_template(template).render(**values)
 
 

@@ -22,7 +22,7 @@ def verify_output(out: Store) -> str:
             lines.append(f"{kept:,} {noun} kept and {skipped:,} skipped, of {read:,} read")
     if lines:
         more = [f"and {len(lines) - MAX_SHOWN:,} more"] if len(lines) > MAX_SHOWN else []
-        advice = "Delete those files and rerun the command that made them."
+        advice = "Rerun the command that made it, which repairs it. Move away any file that it does not list."
         raise UserError(
             "\n  ".join([f"{out.show()} does not match its manifest:", *lines[:MAX_SHOWN], *more, advice])
         )

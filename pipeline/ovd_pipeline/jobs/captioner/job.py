@@ -54,7 +54,7 @@ def embed_and_train(
     if manifest := claims.finished_manifest(out, LAYOUT):
         return manifest
     if out.exists(MANIFEST):
-        for name, problem in damaged_files(out, read_manifest(out).files, checksums=False).items():
+        for name, problem in damaged_files(out, read_manifest(out).files).items():
             raise UserError(f"{out.show(name)}: {problem}; delete that folder to train again")
 
     language_model = _language_model(settings.language_model)
@@ -87,7 +87,7 @@ def embed_and_train(
             "examples": round(sum(r.seconds for r in receipts), 2),
             "training": round(time.monotonic() - start, 2),
         },
-        files={name: out.describe(name) for name in LAYOUT.present(out)},
+        files={name: out.file_info(name) for name in LAYOUT.present(out)},
     )
     claims.finish(out, LAYOUT, manifest)
     return manifest
@@ -128,4 +128,6 @@ def _train(
     examples = pa.concat_tables(tables).combine_chunks()
     work = Path(out.path(ledger.scratch("checkpoints")))
     model, tokenizer, losses = fit(read_array(out, joined), examples, language_model, settings, work)
-    save_style_model(Path(out.root), model, tokenizer, ledger.claim.models["image_encoder"], losses)
+    save_style_model(
+        Path(out.root), model, tokenizer, ledger.claim.models["image_encoder"].shareable(), losses
+    )

@@ -7,6 +7,7 @@ from itertools import islice
 
 import msgspec
 
+from ovd_manifests.checked import CheckedStore
 from ovd_manifests.errors import UserError
 from ovd_manifests.images import ImageError
 from ovd_manifests.manifest import read_manifest
@@ -61,7 +62,8 @@ class Captioned(msgspec.Struct, tag=True):
     limit: int | None
 
     def read(self) -> Iterator[tuple[bytes, ImageRecord]]:
-        for sample in islice(read_shard(Store(self.folder), self.name, self.images), self.limit):
+        store = CheckedStore(self.folder, read_manifest(Store(self.folder)).files)
+        for sample in islice(read_shard(store, self.name, self.images), self.limit):
             for item in sample.record.objects:
                 item.names = ["region"]
             yield sample.image, sample.record

@@ -52,9 +52,11 @@ def fingerprint(pieces: list[Piece]) -> str:
     """Of one source. A tar file without a table is too large to read for this, and is known by its size."""
     store = Store(pieces[0].path)
     if pieces[0].kind != "tar":
-        return store.describe("").sha256
+        return store.file_info("").sha256
     archives = [piece.archive for piece in pieces if piece.archive]
-    parts = [(each.name, store.describe(each.table).sha256 if each.table else each.size) for each in archives]
+    parts = [
+        (each.name, store.file_info(each.table).sha256 if each.table else each.size) for each in archives
+    ]
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

@@ -9,6 +9,7 @@ import msgspec
 
 from ovd_corpus.concepts import CLIP_NOUNS, IMAGENET, SYNONYMS
 from ovd_manifests.errors import UserError
+from ovd_manifests.privacy import shareable, without_secrets
 from ovd_manifests.settings import bundled_names
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.rare_names import read_lvis_validation
@@ -41,14 +42,14 @@ def read_inputs(
     data: str, captions: Sequence[str] = (), lists: Sequence[str] = (), exclude: Sequence[str] = ()
 ) -> Inputs:
     caption_paths, list_paths = _distinct(captions or training_captions(data)), _distinct(lists)
-    names = [posixpath.basename(path) for path in (*caption_paths, *list_paths)] + [
+    names = [_file_name(path) for path in (*caption_paths, *list_paths)] + [
         IMAGENET,
         CLIP_NOUNS,
         SYNONYMS,
     ]
 
     def source_name(path: str) -> str:
-        return name if names.count(name := posixpath.basename(path)) == 1 else path
+        return name if names.count(name := _file_name(path)) == 1 else shareable(path)
 
     splits = [_novel_and_base_names(argument, data) for argument in exclude]
     return Inputs(
@@ -67,7 +68,11 @@ def training_captions(data: str) -> list[str]:
     downloads = ["cc3m"] if any(name.endswith(".tar") for name in files) else []
     if len(tables) > 1:
         raise UserError(f"{store.show('cc3m')} has several TSV files: name the ones to mine with --captions")
-    return [store.show(name) for name in ([coco] if store.exists(coco) else []) + (tables or downloads)]
+    return [store.address(name) for name in ([coco] if store.exists(coco) else []) + (tables or downloads)]
+
+
+def _file_name(path: str) -> str:
+    return posixpath.basename(without_secrets(path))
 
 
 def _distinct(paths: Sequence[str]) -> list[str]:

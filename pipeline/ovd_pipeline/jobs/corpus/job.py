@@ -13,6 +13,7 @@ import msgspec
 from ovd_corpus.concepts import Sources, imagenet_source, merge_sources, stand_in_sources
 from ovd_corpus.names import concept_texts
 from ovd_manifests.arrays import array_bytes, join_arrays, read_array
+from ovd_manifests.checksums import FileInfo
 from ovd_manifests.corpus import CONCEPTS, EMBEDDINGS, EXCLUDED, Concept, centroids_name, concepts_bytes
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import MANIFEST, Manifest
@@ -20,7 +21,7 @@ from ovd_manifests.ownership import claims
 from ovd_manifests.ownership.claims import Claim
 from ovd_manifests.ownership.layout import Layout
 from ovd_manifests.settings import as_plain
-from ovd_manifests.store import FileInfo, Store
+from ovd_manifests.store import Store
 from ovd_pipeline.datasets.rare_names import NameFilter
 from ovd_pipeline.engine.ledger import Ledger, Receipt
 from ovd_pipeline.engine.models import fetch_model
@@ -57,6 +58,8 @@ def build_corpus(settings: CorpusSettings, inputs: Inputs, out: Store, runner: R
         return manifest
     pinned = earlier.models["text_encoder"] if earlier else None
     models = {"text_encoder": fetch_model("text_encoder", settings.text_encoder, pinned)}
+    if earlier and out.exists(MANIFEST):  # it may come from a machine that has the encoder elsewhere
+        earlier.models = models
     units = {"concepts": UNIT_CONCEPTS, "caption_bytes": PIECE_BYTES}
     ledger = Ledger(out, earlier or Claim(recorded, fingerprints, models, units))
     claims.stake(out, ledger.claim)
@@ -183,7 +186,7 @@ class _Build:
                 if not out.exists(name := centroids_name(clusters)):
                     centroids = spherical_kmeans(embeddings, clusters, settings.seed, settings.iterations)
                     ledger.write(name, array_bytes(centroids))
-                files[name] = out.describe(name)
+                files[name] = out.file_info(name)
         return files
 
     def _run(self, task: Task) -> list[Receipt]:

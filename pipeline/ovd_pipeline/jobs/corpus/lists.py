@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ovd_corpus.names import normalise
+from ovd_corpus.names import concept_name
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.selection import MAX_NAME_LENGTH
@@ -46,7 +46,7 @@ def read_list(path: str) -> ConceptList:
                 f"{path}, line {number}: expected a concept, alone or with a count ('street sign,120'), "
                 f"not '{line[:80]}'. Put a concept that has a comma in double quotes"
             )
-        if name := normalise(name):
+        if name := concept_name(name):
             mentions[name] += int(float(count or 0))
         else:
             without_letters += 1

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from ovd_manifests.checksums import file_info
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ObjectRecord
-from ovd_manifests.store import describe
 from ovd_pipeline.datasets.geometry import crop_with_margin
 from ovd_pipeline.datasets.loading import Loader
 from ovd_pipeline.datasets.plan import PlannedImage
@@ -71,7 +71,7 @@ class Context:
         """Those of the image's objects whose numbers are wanted, unless they turn out to be skipped."""
         if numbers := self.numbers_of(image, wanted):
             record, data, pixels, _, _ = self.loader.load(image, crashers)
-            checksum = describe(data).sha256
+            checksum = file_info(data).sha256
             for item in record.objects:
                 if pixels is not None and item.id in numbers:
                     yield Cropped(

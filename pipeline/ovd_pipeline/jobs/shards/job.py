@@ -9,8 +9,9 @@ import numpy as np
 
 from ovd_manifests.captions import CAPTIONS, captions_name
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import MANIFEST, Manifest, read_manifest
+from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, read_manifest
 from ovd_manifests.ownership.claims import Claim, finished_manifest, stake
+from ovd_manifests.privacy import is_local_path
 from ovd_manifests.shards import LAYOUT
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.plan import Plan, make_plan
@@ -56,6 +57,8 @@ def run_job(
     source = read_manifest(captions_from, "shards") if captions_from else None
     if source and captions_from:
         claims.check_same_captions(source, settings, inputs, captions_from)
+    if earlier and out.exists(MANIFEST):  # it may come from a machine that has its models elsewhere
+        earlier.models = {role: _same_model_here(role, model, spec) for role, model in earlier.models.items()}
     ledger = Ledger(out, earlier or _new_claim(spec, plan, settings, inputs, runner, source))
     stake(out, ledger.claim)
     try:
@@ -88,6 +91,11 @@ def run_in_turn(runner: Runner, tasks: Sequence[Task], part: tuple[int, int] = (
     for task in tasks[1:]:
         runner.run(task, task.unfinished())
     return True
+
+
+def _same_model_here(role: str, model: ModelRef, spec: Spec) -> ModelRef:
+    is_elsewhere = is_local_path(model.name) and not model.name.startswith("/")
+    return fetch_model(role, getattr(spec, role), model) if is_elsewhere else model
 
 
 def _new_claim(
@@ -131,9 +139,9 @@ def _adopt_captions(task: Task, source: Manifest | None, folder: Store | None) -
     for unit in unfinished:
         name = captions_name(unit)
         if name in present:
-            ledger.commit(task.name, unit, Receipt({name: ledger.out.describe(name)}))
+            ledger.commit(task.name, unit, Receipt({name: ledger.out.file_info(name)}))
         elif source and folder:
-            if not folder.exists(name) or folder.describe(name) != source.files.get(name):
+            if not folder.exists(name) or folder.file_info(name) != source.files.get(name):
                 raise UserError(
                     f"{folder.show(name)} is missing or damaged, so its captions cannot be reused"
                 )

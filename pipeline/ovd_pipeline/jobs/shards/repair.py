@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from ovd_manifests.captions import CaptionRow, captions_bytes, captions_name
+from ovd_manifests.checksums import file_info
 from ovd_manifests.manifest import Manifest
 from ovd_manifests.shards import read_shard, shard_name
-from ovd_manifests.store import describe
 from ovd_pipeline.jobs.shards.context import Context
 
 Rows = dict[tuple[str, str], CaptionRow]
@@ -21,7 +21,7 @@ def salvage_captions(context: Context, manifest: Manifest, damaged: set[str]) ->
     def rows_in(shard: str) -> Rows:
         rows = {}
         for image, record, _ in read_shard(out, shard, manifest.shards[shard]):
-            checksum = describe(image).sha256
+            checksum = file_info(image).sha256
             for item in record.objects:
                 rows[record.id, item.id] = CaptionRow(
                     record.id, item.id, item.names[0], item.bbox, item.captions, checksum

@@ -2,8 +2,8 @@
 
 from ovd_corpus.prompts import embed_mean_prompt, embed_prompts
 from ovd_manifests.arrays import array_bytes
+from ovd_manifests.checksums import FileInfo
 from ovd_manifests.classes import MEAN_PROMPTS, PROMPTS
-from ovd_manifests.store import FileInfo
 from ovd_pipeline.engine.devices import load_text_encoder
 from ovd_pipeline.engine.ledger import Ledger, Receipt
 from ovd_pipeline.engine.task import Hardware

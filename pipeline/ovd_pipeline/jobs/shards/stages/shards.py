@@ -5,10 +5,10 @@ from collections import Counter
 from functools import partial
 
 from ovd_manifests.captions import CaptionRow, captions_name, read_captions
+from ovd_manifests.checksums import file_info
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ImageRecord, all_captions
 from ovd_manifests.shards import Sample, shard_name, write_shard
-from ovd_manifests.store import describe
 from ovd_pipeline.datasets.loading import prefetch
 from ovd_pipeline.engine.devices import load_text_encoder
 from ovd_pipeline.engine.ledger import Receipt
@@ -53,7 +53,7 @@ class ShardStage:
     def _attach_captions(
         self, record: ImageRecord, data: bytes, rows: dict[tuple[str, str], CaptionRow], counts: Counter[str]
     ) -> None:
-        checksum = describe(data).sha256
+        checksum = file_info(data).sha256
         for item in record.objects:
             row = rows.get((record.id, item.id))
             if row is None or row.image_sha256 != checksum:
