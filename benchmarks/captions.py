@@ -57,7 +57,7 @@ def run(data: Path) -> Iterator[Result]:
         seconds = min(timed(partial(generate, items[:best], **options))[1] for _ in range(runs))
         yield rate.beside(f"`generate`, {name}", best / seconds)
     for kind in ("Q8_0", "F32") if shutil.which(llama_cpp.SERVER) else ():
-        with llama_cpp.served(generate.plain, generate.vocabulary.barred, kind) as caption:
+        with llama_cpp.served(generate.plain, generate.rules.barred, kind) as caption:
             yield rate.beside(f"llama.cpp, {kind}", 2 / timed(partial(caption, items[:2]))[1])
 
     judge = Judge(items[: len(theirs)])

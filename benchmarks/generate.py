@@ -8,7 +8,7 @@ from ovd_pipeline.captioning.files import captioner_folder
 from ovd_pipeline.captioning.phrases import answer_opening
 from ovd_pipeline.captioning.pretrained import Pretrained, load_model
 from ovd_pipeline.captioning.settings import CaptionSettings
-from ovd_pipeline.captioning.vocabulary import Vocabulary
+from ovd_pipeline.captioning.token_rules import TokenRules
 
 STATIC = {"cache_implementation": "static", "disable_compile": True}
 COMPILED = {"cache_implementation": "static", "compile_config": CompileConfig()}
@@ -23,7 +23,7 @@ class Generate:
         folder = captioner_folder(self.settings.captioner)
         self.plain = Pretrained(*load_model(folder, device, choose_dtype(device)), self.settings.prompt)
         self.plain.tokenizer.padding_side = "left"
-        self.vocabulary = Vocabulary(self.plain.tokenizer, self.plain.end_tokens, self.settings)
+        self.rules = TokenRules(self.plain.tokenizer, self.plain.end_tokens, self.settings)
 
     def __call__(self, items: list[Item], **options: object) -> list[list[str]]:
         settings, plain, count = self.settings, self.plain, self.settings.captions_per_object
@@ -42,10 +42,10 @@ class Generate:
             top_k=settings.top_k,
             top_p=settings.top_p,
             max_new_tokens=settings.max_tokens,
-            suppress_tokens=self.vocabulary.barred,
+            suppress_tokens=self.rules.barred,
             eos_token_id=[*plain.end_tokens, *plain.tokenizer(".", add_special_tokens=False).input_ids],
         )[:, inputs.input_ids.shape[1] :].view(len(items), count, -1)
         return [
-            [item.name + self.vocabulary.decode(row) for row in rows]
+            [item.name + self.rules.decode(row) for row in rows]
             for item, rows in zip(items, tokens.tolist(), strict=True)
         ]

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from ovd_corpus.names import name_key
 from ovd_pipeline.captioning.phrases import (
     answer_opening,
     ends_sentence,
     is_finished,
     naming_pattern,
-    repeat_key,
 )
 from ovd_pipeline.captioning.sampler import Crop, Sampler, draw_tokens, top_k
 from ovd_pipeline.captioning.settings import CaptionSettings
@@ -63,7 +63,7 @@ def test_only_finished_distinct_phrases_are_kept():
     bad = [".", "", "cake on a table.", " with a", " on the.", " that is\nred.", " (old.", " red" * 40 + "."]
     captioner = Scripted(*good, *repeats, *bad, " at the top of the picture.", ' with "OK" on it.')
     captions = caption(captioner)
-    assert sorted(map(repeat_key, captions)) == ["cupnearstpaul", "cupofwater", "cuponatable"]
+    assert sorted(map(name_key, captions)) == ["cupnearstpaul", "cupofwater", "cuponatable"]
     assert captioner.rounds == 8 and max(captioner.rows) <= len(captioner.scripts)
 
 

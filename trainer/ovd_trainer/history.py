@@ -1,9 +1,9 @@
 """What a checkpoint has been trained on, and whether that overlaps an evaluation."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ovd_corpus.names import name_key
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.records import ImageRecord
 from ovd_trainer.seeds import fingerprint, stable_hash
@@ -23,10 +23,5 @@ class History:
         return not self.images.isdisjoint(fingerprints)
 
     def seen_novel_classes(self, classes: Sequence[ClassRecord]) -> list[str]:
-        seen = set(map(_canonical, self.class_names))
-        return [each.name for each in classes if each.novel and _canonical(each.name) in seen]
-
-
-def _canonical(name: str) -> str:
-    """Without case, spacing or punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
+        seen = set(map(name_key, self.class_names))
+        return [each.name for each in classes if each.novel and name_key(each.name) in seen]

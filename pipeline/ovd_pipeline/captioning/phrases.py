@@ -2,6 +2,8 @@
 
 import re
 
+from ovd_corpus.names import name_key
+
 _IRREGULAR_PLURALS = {"people", "men", "women", "children", "feet", "teeth", "geese", "mice", "cattle"}
 # A full stop after one of these may not end the sentence: "St. Paul", "U.S. flag", "3.5 inch".
 _ABBREVIATION = re.compile(r"(\d|\b([^\W\d_]|st|mt|dr|mr|mrs|ms|jr|sr|no|vs|www|ave|inc|co))\.$", re.I)
@@ -64,18 +66,13 @@ def ends_sentence(text: str) -> bool:
 def is_finished(continuation: str) -> bool:
     """Whether what the captioner wrote before stopping says something and is whole."""
     return (
-        bool(repeat_key(continuation))
+        bool(name_key(continuation))
         and continuation.isprintable()
         and "\ufffd" not in continuation
         and _is_balanced(continuation)
         and not _CUT_OFF.search(continuation)
         and not _UNFINISHED.search(continuation)
     )
-
-
-def repeat_key(caption: str) -> str:
-    """Equal for captions that differ only in case, spacing or punctuation."""
-    return re.sub(r"[\W_]+", "", caption.casefold())
 
 
 def _is_balanced(text: str) -> bool:

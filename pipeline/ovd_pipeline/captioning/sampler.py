@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ovd_corpus.names import name_key
 from ovd_pipeline.captioning.interface import Captioner, Decoding, Request
 from ovd_pipeline.captioning.phrases import (
     answer_opening,
     has_number,
     is_finished,
     naming_pattern,
-    repeat_key,
     talks_about_picture,
 )
 from ovd_pipeline.captioning.settings import CaptionSettings
-from ovd_pipeline.captioning.vocabulary import Vocabulary
+from ovd_pipeline.captioning.token_rules import TokenRules
 
 OVERSAMPLING = 1.5  # about a quarter of samples overrun the token cap or repeat another
 CHUNK = 32
@@ -44,12 +44,12 @@ class _Collection:
         self.random = np.random.default_rng(int.from_bytes(digest[:16]))
         self.prefix, self.weed = crop.name if settings.prefix == "name" else "", settings.weed
         self.naming = naming_pattern(crop.name) if settings.prefix == "contains" else None
-        self.seen = {repeat_key(article + crop.name) for article in ("", "a", "an", "the")}
+        self.seen = {name_key(article + crop.name) for article in ("", "a", "an", "the")}
         self.captions: list[str] = []
 
     def offer(self, continuation: str) -> bool:
         caption = " ".join((self.prefix + continuation).split())
-        key = repeat_key(caption)
+        key = name_key(caption)
         if key in self.seen or not is_finished(continuation):
             return False
         if self.naming and not self.naming.search(caption):
@@ -65,7 +65,7 @@ class _Collection:
 class Sampler:
     def __init__(self, captioner: Captioner, settings: CaptionSettings) -> None:
         self.captioner, self.settings = captioner, settings
-        self.vocabulary = Vocabulary(captioner.tokenizer, captioner.end_tokens, settings)
+        self.rules = TokenRules(captioner.tokenizer, captioner.end_tokens, settings)
         self.enough = self.most = settings.captions_per_object
         self.max_samples = max(4, math.ceil(OVERSAMPLING * self.enough))
         if settings.select != "none":
@@ -106,7 +106,7 @@ class Sampler:
         room: np.ndarray,
         steering: torch.Tensor | None,
     ) -> None:
-        steps, vocabulary = self.settings.max_tokens, self.vocabulary
+        steps, rules = self.settings.max_tokens, self.rules
         draws = np.concatenate(
             [c.random.random((n, steps)) for c, n in zip(collections, samples, strict=True)]
         )
@@ -115,7 +115,7 @@ class Sampler:
         live, rows = np.arange(len(owners)), owners
         logits = decoding.restart().clone()
         for step in range(steps):
-            logits = vocabulary.restrict(logits, is_first=step == 0)
+            logits = rules.restrict(logits, is_first=step == 0)
             values, choices = top_k(logits, self.settings.top_k)
             if steering is not None:
                 row_owners = np.zeros(len(logits), np.int64)
@@ -127,9 +127,9 @@ class Sampler:
                 values, choices, rows, draws[live, step], self.settings
             )
             going = np.ones(len(live), bool)
-            for index in np.flatnonzero(vocabulary.may_end[tokens]):
+            for index in np.flatnonzero(rules.may_end[tokens]):
                 owner = owners[live[index]]
-                text = vocabulary.text_if_ended(history[live[index], : step + 1].tolist())
+                text = rules.text_if_ended(history[live[index], : step + 1].tolist())
                 going[index] = text is None
                 if text and room[owner]:
                     room[owner] -= collections[owner].offer(text)
@@ -137,8 +137,8 @@ class Sampler:
             if step + 1 == steps or not going.any():
                 return
             live = live[going]
-            branches, rows = np.unique(rows[going] * vocabulary.size + tokens[going], return_inverse=True)
-            logits = decoding.step(*np.divmod(branches, vocabulary.size))
+            branches, rows = np.unique(rows[going] * rules.size + tokens[going], return_inverse=True)
+            logits = decoding.step(*np.divmod(branches, rules.size))
 
 
 def steer(

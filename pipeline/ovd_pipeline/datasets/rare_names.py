@@ -1,12 +1,12 @@
 """Recognising names that would leak a held-out class into training. In doubt, a name is a leak."""
 
 import re
-import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
 
+from ovd_corpus.names import folded
 from ovd_manifests.errors import UserError
 from ovd_pipeline.datasets.coco import Category, CocoImage
 from ovd_pipeline.datasets.source import id_text, read_json
@@ -58,7 +58,7 @@ class NameFilter:
         self.held_out, self.allowed, self.exempt = map(_spellings, (held_out, allowed, exempt))
 
     def matches(self, name: str) -> bool:
-        text = _plain(name)
+        text = folded(name)
         whole = "".join(_words(text))
         if whole in self.exempt:
             return False
@@ -68,7 +68,7 @@ class NameFilter:
 
     def mentions(self, text: str) -> set[str]:
         """The held-out names anywhere in a sentence."""
-        words = _words(_plain(text))
+        words = _words(folded(text))
         spans = (words[start : start + length] for start in range(len(words)) for length in (1, 2, 3))
         return {" ".join(span) for span in spans if "".join(span) in self.held_out}
 
@@ -85,11 +85,6 @@ class NameFilter:
         return any(head in self.held_out for head in heads)
 
 
-def _plain(name: str) -> str:
-    letters = unicodedata.normalize("NFKD", name.casefold().replace("_", " "))
-    return "".join(letter for letter in letters if not unicodedata.combining(letter))
-
-
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+", re.sub(r"['\u2019]", "", text))
 
@@ -97,7 +92,7 @@ def _words(text: str) -> list[str]:
 def _spellings(names: Iterable[str]) -> set[str]:
     """Each name without spaces or punctuation: with and without its qualifier, singular and plural."""
     spellings: set[str] = set()
-    for name in map(_plain, names):
+    for name in map(folded, names):
         for words in filter(None, (_words(name), _words(re.sub(r"\(.*?\)", " ", name)))):
             spellings.update("".join(words[:-1]) + form for form in _number_forms(words[-1]))
     return spellings

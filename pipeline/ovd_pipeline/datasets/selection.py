@@ -3,13 +3,14 @@
 import math
 from functools import cache
 
+from ovd_corpus.names import phrase
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_manifests.skipped import Skip, skip_image
 from ovd_pipeline.datasets.geometry import overlapping_pairs
 from ovd_pipeline.datasets.rare_names import NameFilter, read_lvis_validation
-from ovd_pipeline.datasets.source import phrase, read_text
+from ovd_pipeline.datasets.source import read_text
 from ovd_pipeline.datasets.spec import Spec
 
 MAX_NAME_LENGTH = 300

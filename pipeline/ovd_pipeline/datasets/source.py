@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
@@ -30,12 +29,6 @@ class Source(NamedTuple):
 
 def id_text(value: Id) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
-
-
-def phrase(label: str) -> str:
-    """`bow_(weapon)` reads `bow (weapon)`. Blank if the label has no letter or digit."""
-    text = " ".join(re.sub(r"[_\x00-\x1f]", " ", unicodedata.normalize("NFC", label)).split())
-    return text if any(character.isalnum() for character in text) else ""
 
 
 def read_text(path: str) -> str:

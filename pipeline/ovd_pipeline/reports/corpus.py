@@ -41,7 +41,7 @@ class Point(NamedTuple):
 
 def corpus_page(corpus: Corpus) -> str:
     shuffled = np.random.default_rng(0).permutation(len(corpus.concepts))
-    clusterings = [describe_clusters(corpus, count, shuffled[:SCORED]) for count in corpus.cluster_counts]
+    clusterings = [measure_clusters(corpus, count, shuffled[:SCORED]) for count in corpus.cluster_counts]
     rows, coarsest = shuffled[:MAPPED], clusterings[0]
     points = [
         Point(corpus.concepts[row].name, int(coarsest.labels[row]), x, y)
@@ -65,7 +65,7 @@ def corpus_page(corpus: Corpus) -> str:
     )
 
 
-def describe_clusters(corpus: Corpus, count: int, scored: np.ndarray) -> Clustering:
+def measure_clusters(corpus: Corpus, count: int, scored: np.ndarray) -> Clustering:
     """The silhouette is of the rows in `scored`."""
     labels, cosines = (each[:, 0] for each in nearest(corpus.embeddings, corpus.centroids(count), 1))
     sizes = np.bincount(labels, minlength=count)

@@ -39,7 +39,7 @@ class CaptionStage:
         if spec.select == "clip":
             from ovd_pipeline.jobs.shards.stages.selecting import ClipSelector  # open_clip is slow to import
 
-            self.selector = ClipSelector(context, self.sampler.vocabulary, device)
+            self.selector = ClipSelector(context, self.sampler.rules, device)
         samples = SAMPLES_PER_BATCH[device.type] * (1 if hardware.gpus else min(4, hardware.threads))
         self.batch_size = spec.batch_objects or max(1, samples // max(24, self.sampler.max_samples))
 

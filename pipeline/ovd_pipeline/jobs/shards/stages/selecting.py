@@ -10,19 +10,19 @@ from ovd_corpus.text_encoder import TextEncoder
 from ovd_manifests.arrays import read_array
 from ovd_pipeline.captioning.sampler import Crop, Sampler
 from ovd_pipeline.captioning.selection import choose_captions, word_pushes
-from ovd_pipeline.captioning.vocabulary import Vocabulary
+from ovd_pipeline.captioning.token_rules import TokenRules
 from ovd_pipeline.jobs.shards.context import CLASS_MEANS, Context
 
 
 class ClipSelector:
-    def __init__(self, context: Context, vocabulary: Vocabulary, device: torch.device) -> None:
+    def __init__(self, context: Context, rules: TokenRules, device: torch.device) -> None:
         model, self.count = context.ledger.claim.models["text_encoder"], context.spec.captions_per_object
         self.images = ImageEncoder(model.name, model.revision, device)
         self.texts = TextEncoder.load(model.name, model.revision, device)
         self.class_means = read_array(context.ledger.out, context.ledger.scratch(CLASS_MEANS))
-        self.size = vocabulary.size
-        self.tokens = torch.tensor(list(vocabulary.words), dtype=torch.long, device=device)
-        self.words = torch.from_numpy(self.texts.encode(list(vocabulary.words.values()))).to(device)
+        self.size = rules.size
+        self.tokens = torch.tensor(list(rules.words), dtype=torch.long, device=device)
+        self.words = torch.from_numpy(self.texts.encode(list(rules.words.values()))).to(device)
 
     def caption(
         self, sampler: Sampler, crops: Sequence[Crop], pixels: Sequence[np.ndarray], classes: Sequence[int]

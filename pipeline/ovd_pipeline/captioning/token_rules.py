@@ -12,7 +12,7 @@ from ovd_pipeline.captioning.phrases import ends_sentence, has_number, is_weed
 from ovd_pipeline.captioning.settings import CaptionSettings
 
 
-class Vocabulary:
+class TokenRules:
     def __init__(self, tokenizer: Any, end_tokens: Sequence[int], settings: CaptionSettings) -> None:
         self._tokenizer, self.size = tokenizer.backend_tokenizer, len(tokenizer)
         # Decoded after a word, since some tokenizers drop the space that a text begins with.
