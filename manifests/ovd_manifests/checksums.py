@@ -23,6 +23,9 @@ class FileInfo(msgspec.Struct, frozen=True, eq=False, omit_defaults=True):
         blocks_agree = self.blocks == other.blocks or not (self.blocks and other.blocks)
         return self.size == other.size and self.sha256 == other.sha256 and blocks_agree
 
+    def __ne__(self, other: object) -> bool:
+        return not self == other  # a struct's own would compare identities
+
     def __hash__(self) -> int:
         return hash(self.sha256)
 

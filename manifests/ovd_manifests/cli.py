@@ -55,8 +55,9 @@ def run(app: typer.Typer) -> None:
     """Run a program, showing users' mistakes and refusals by the system as one short message."""
     gc.set_threshold(GC_THRESHOLD)
     atexit.register(gc.freeze)  # or the interpreter would search every module for garbage as it ends
-    sys.excepthook = _print_traceback  # a library's error may quote a URL
     try:
         app()
     except (UserError, OSError) as error:
         sys.exit(without_secrets(f"error: {error}"))
+    finally:
+        sys.excepthook = _print_traceback  # in place of typer's, since a library's error may quote a URL
