@@ -7,13 +7,16 @@ somebody has edited is theirs, and commands that share a folder never write to t
 import hashlib
 import io
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from tempfile import SpooledTemporaryFile
+from typing import BinaryIO, cast
 
-from ovd_manifests.checksums import file_info
 from ovd_manifests.ownership.layout import RECORDS, Recogniser, recognise_nothing, refuse_foreign_files
 from ovd_manifests.store import Store
+
+IN_MEMORY = 8 << 20  # bytes; a larger result waits in a temporary file until it is whole
 
 
 class Results:
@@ -24,18 +27,28 @@ class Results:
         refuse_foreign_files(store, [name for name in names if self._is_foreign(name)])
 
     def write(self, name: str, data: bytes | memoryview) -> None:
-        old_record = self._give_up(name)
-        record = _record_name(name, file_info(data).sha256)
-        self.store.write(record, b"")  # first, so that a killed run leaves no file without its record
-        self.store.write(name, data)
-        if old_record and old_record != record:
-            self.store.remove(old_record)
+        with self.create(name) as file:
+            file.write(data)
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        buffer = io.BytesIO()
-        yield buffer
-        self.write(name, buffer.getbuffer())
+        """A file that can be read back too. It takes its name when the block ends without an error."""
+        with SpooledTemporaryFile(IN_MEMORY) as spool:
+            file = cast(io.BufferedRandom, spool)
+            yield file
+            old_record = self._give_up(name)
+            file.seek(0)
+            record = _record_name(name, hashlib.file_digest(file, "sha256").hexdigest())
+            self.store.write(record, b"")  # first, so that a killed run leaves no file without its record
+            file.seek(0)
+            with self.store.create(name) as target:
+                shutil.copyfileobj(file, target)
+        if old_record and old_record != record:
+            self.store.remove(old_record)
+
+    def owns(self, name: str) -> bool:
+        """Whether there is a file of this name that ovdkit wrote, and nobody has changed."""
+        return self.store.is_file(name) and not self._is_foreign(name)
 
     def remove(self, name: str) -> None:
         """Remove an earlier result, if there is one."""

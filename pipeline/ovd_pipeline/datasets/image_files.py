@@ -2,13 +2,14 @@
 
 import posixpath
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from ovd_manifests.store import Entry, Store
+from ovd_manifests.walking import walk
 from ovd_pipeline.datasets.splits import standard_split
 
 IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
@@ -23,22 +24,6 @@ class ImageFile(NamedTuple):
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_ENDINGS)
-
-
-def walk(store: Store, folder: str = "") -> Iterator[tuple[str, Entry]]:
-    """Every visible file below a folder. A link to a folder is followed, unless it leads back up."""
-    for entry in store.entries(folder):
-        name = posixpath.join(folder, entry.name)
-        if entry.name.startswith((".", "__MACOSX")):
-            continue
-        if not entry.is_folder:
-            yield name, entry
-        elif not entry.is_link or not _leads_back(Path(store.path(name))):
-            yield from walk(store, name)
-
-
-def _leads_back(link: Path) -> bool:
-    return any(parent.resolve().is_relative_to(link.resolve()) for parent in link.parents)
 
 
 class ImageFinder:

@@ -1,11 +1,10 @@
-"""Rendering a page. Templates extend base.html, and whatever is put into them is escaped."""
+"""The pipeline's pages, and the file that they are written to."""
 
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from ovd_manifests.manifest import with_locations
 from ovd_manifests.ownership.results import Results
+from ovd_manifests.pages import render_page
 from ovd_manifests.privacy import shareable
 from ovd_manifests.store import Store
 
@@ -14,17 +13,8 @@ _RELEASED_MARKS = (b"--paper: #fff; --ink: #1d2129;", b"<h2>How it was made</h2>
 
 
 def render(template: str, **values: Any) -> str:
-    """base.html needs `title` and `manifest`."""
-    environment = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["thousands"] = "{:,}".format
     values["manifest"] = with_locations(values["manifest"], shareable)
-    return environment.get_template(template).render(**values)
+    return render_page("ovd_pipeline.reports", template, **values)
 
 
 def page_results(folder: Store) -> Results:
