@@ -16,6 +16,7 @@ MANIFEST = "manifest.json"
 _TEXT_SETTINGS = ("prompt", "template", "names", "classes")  # how those end that never hold a location
 
 Kind = Literal["shards", "corpus", "captioner"]
+Benchmark = Literal["coco", "ov_coco", "lvis", "voc", "fg_ovd"]
 
 
 class ModelRef(msgspec.Struct, frozen=True):
@@ -40,7 +41,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     files: dict[str, FileInfo]  # by path below the output folder
     units: dict[str, int] = {}  # the sizes that the work was cut to
     shards: dict[str, int] = {}  # images in each shard, in order
-    benchmark: Literal["coco", "ov_coco", "lvis", "voc"] | None = None  # whose evaluation rules apply
+    benchmark: Benchmark | None = None  # whose evaluation rules apply
 
 
 class _Version(msgspec.Struct):

@@ -17,6 +17,7 @@ class ObjectRecord(msgspec.Struct, omit_defaults=True, gc=False):
     difficult: bool = False
     segmentation: list[list[float]] | dict[str, Any] | None = None  # COCO polygons or run-length encoding
     captions: list[str] = []
+    negative_classes: list[int] = []  # FG-OVD: rows of texts that are false of this object
     descriptions: list[str] = []  # true of the object: "red bus"
     negatives: list[str] = []  # surely false of it: "blue bus"
 

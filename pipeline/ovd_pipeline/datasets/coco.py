@@ -44,6 +44,7 @@ class _Annotation(msgspec.Struct, gc=False):
     iscrowd: int | bool | None = 0
     segmentation: msgspec.Raw = _NULL  # parsed an image at a time: LVIS's would fill many gigabytes
     attributes: Any = None
+    neg_category_ids: list[Id] | None = None  # FG-OVD: texts that are false of this object
 
 
 class _Images(msgspec.Struct):
@@ -85,9 +86,11 @@ def read_coco(path: str) -> Source:
         assert annotation.id is not None and annotation.category_id is not None
         row, mask = rows[id_text(annotation.category_id)], _mask(annotation, path)
         box, crowd = _box(annotation, mask), bool(annotation.iscrowd)
-        return ObjectRecord(
-            id_text(annotation.id), [labels[row]], [row], box, annotation.area, crowd, False, mask
-        )
+        item = ObjectRecord(id_text(annotation.id), [labels[row]], [row], box, annotation.area, crowd)
+        item.segmentation, item.negative_classes = mask, known(annotation.neg_category_ids or [])
+        if len(item.negative_classes) < len(annotation.neg_category_ids or []):
+            raise UserError(f"{path}: the neg_category_ids of annotation {item.id} name an unknown category")
+        return item
 
     def images() -> Iterator[ImageRecord]:
         for image in file.images:
@@ -102,7 +105,8 @@ def read_coco(path: str) -> Source:
                 not_exhaustive_classes=known(image.not_exhaustive_category_ids),
             )
 
-    return Source(images(), classes, tuple(orphans))
+    is_described = any(annotation.neg_category_ids is not None for annotation in file.annotations)
+    return Source(images(), classes, tuple(orphans), "fg_ovd" if is_described else None)
 
 
 def read_image_ids(path: str) -> set[str]:

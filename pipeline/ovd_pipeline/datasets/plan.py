@@ -10,6 +10,7 @@ import msgspec
 
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import Benchmark
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.skipped import Skip, skip_image
 from ovd_pipeline.datasets.coco import read_coco
@@ -38,6 +39,7 @@ class PlannedImage(NamedTuple):
 class Plan:
     classes: list[ClassRecord]
     skips: list[Skip]
+    benchmark: Benchmark | None = None  # the settings', or else what the annotations tell
     input_images: int = 0
     input_objects: int = 0
     records: list[bytes] = field(default_factory=list)  # as JSON, a fraction of the size of objects
@@ -95,8 +97,9 @@ def make_plan(spec: Spec, with_captions: bool) -> Plan:
     finder = ImageFinder(spec.images, coco_split(spec.annotations) if spec.format == "coco" else "")
     downloads = Downloads(spec.annotations) if spec.format == "webdataset" else None
     source = Source(downloads.images(), []) if downloads else read_source(spec)
+    spec = msgspec.structs.replace(spec, benchmark=spec.benchmark or source.benchmark)
     selector = Selector(spec, source.classes, keep_crowds=not with_captions)
-    plan, ids, absent = Plan(selector.classes, selector.skips), set(), []
+    plan, ids, absent = Plan(selector.classes, selector.skips, spec.benchmark), set(), []
     for image in islice(source.images, spec.limit):
         if image.id in ids:
             raise UserError(f"{spec.annotations} has two images with the id {image.id}")

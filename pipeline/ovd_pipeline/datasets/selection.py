@@ -63,7 +63,8 @@ class Selector:
         if self._is_open:
             for item in image.objects:
                 item.classes = [self._rows[n] if n in self._rows else self._add_class(n) for n in item.names]
-        for rows in (image.negative_classes, image.not_exhaustive_classes):
+        false_texts = [item.negative_classes for item in image.objects if item.negative_classes]
+        for rows in (image.negative_classes, image.not_exhaustive_classes, *false_texts):
             rows[:] = [fate for row in rows if isinstance(fate := self._fates[row], int)]
 
     def _read_held_out(self) -> None:
@@ -89,7 +90,9 @@ class Selector:
         if self._is_open and (spec.base_classes or spec.novel_classes):
             raise UserError("this dataset has no list of classes: use exclude_names instead of novel_classes")
         for record in records:
-            record.name = self._phrase(spec.names.get(record.source_name, record.name))
+            record.name = spec.names.get(record.source_name, record.name)
+            if spec.benchmark != "fg_ovd" or not phrase(record.name):  # its texts are the queries, as written
+                record.name = self._phrase(record.name)
             record.novel = record.novel or record.source_name in spec.novel_classes
             if not record.name:
                 self._fates.append("blank name")

@@ -9,6 +9,7 @@ import msgspec
 
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import Benchmark
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.skipped import Skip
 from ovd_manifests.store import Store
@@ -25,6 +26,7 @@ class Source(NamedTuple):
     images: Iterator[ImageRecord]
     classes: list[ClassRecord] | None  # None: any name is a class, and objects come without `classes`
     orphans: tuple[Skip, ...] = ()  # annotations that belong to no image or class
+    benchmark: Benchmark | None = None  # if the file itself tells
 
 
 def id_text(value: Id) -> str:

@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from ovd_corpus.word_lists import package_folder
 from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import Benchmark
 from ovd_manifests.settings import Positive, bundled_names, find_yaml, read_yaml, resolve
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.exports import Format, detect_export, is_yolo_config
@@ -33,7 +34,7 @@ class Spec(ShardSettings, frozen=True, kw_only=True):
     exif: Literal["auto", "apply", "ignore"] = "auto"
     downloads: list[str] = []  # shown when the data is missing
 
-    benchmark: Literal["coco", "ov_coco", "lvis", "voc"] | None = None
+    benchmark: Benchmark | None = None
     base_classes: list[str] = []  # when given, classes that are neither base nor novel are left out
     novel_classes: list[str] = []  # LVIS's rare classes are novel without being listed
     remove_novel: bool = False

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ovd_manifests.captions import CAPTIONS, captions_name
@@ -43,6 +44,7 @@ def run_job(
         raise UserError(f"{spec.annotations} has no boxes to caption: use `shards` for an image-caption set")
     start = time.monotonic()
     plan = make_plan(spec, with_captions)
+    spec = msgspec.structs.replace(spec, benchmark=plan.benchmark)
     if with_captions and plan.classes and all(record.name.isdigit() for record in plan.classes):
         raise UserError(
             "the classes are only numbers, which cannot be captioned: name them under `names:` in a "
