@@ -8,3 +8,7 @@ class UserError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(without_secrets(message))
+
+
+class GpuError(UserError):
+    """One GPU cannot do its work. A run that has others goes on with those."""
