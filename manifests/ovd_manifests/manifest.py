@@ -40,6 +40,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     seconds: dict[str, float]  # by stage
     files: dict[str, FileInfo]  # by path below the output folder
     units: dict[str, int] = {}  # the sizes that the work was cut to
+    # By stage: its precision, and what became of each fast path. Workers that differed give several values.
+    ran: dict[str, dict[str, list[str]]] = {}
     shards: dict[str, int] = {}  # images in each shard, in order
     benchmark: Benchmark | None = None  # whose evaluation rules apply
 

@@ -13,6 +13,7 @@ from ovd_pipeline.datasets.loading import Loader
 from ovd_pipeline.datasets.plan import make_plan
 from ovd_pipeline.datasets.spec import load_dataset
 from ovd_pipeline.engine.task import Hardware
+from ovd_pipeline.engine.worker import Worker
 from ovd_pipeline.jobs.shards.job import run_job
 
 
@@ -25,9 +26,11 @@ class InlineRunner:
         self.ran = []
 
     def run(self, task, units):
-        stage = task.build(self.hardware) if units else None
+        worker = Worker()
+        if units:
+            worker.load(task, self.hardware)
         for unit in units:
-            task.ledger.commit(task.name, unit, stage(unit))
+            worker.work(unit)
             self.ran.append((task.name, unit))
 
 

@@ -15,7 +15,7 @@ import torch
 from ovd_manifests.errors import UserError
 from ovd_manifests.ownership.claims import Claim
 from ovd_manifests.store import Store
-from ovd_pipeline.engine import runner as runner_module
+from ovd_pipeline.engine import failures
 from ovd_pipeline.engine.ledger import Ledger, Receipt
 from ovd_pipeline.engine.task import Task
 from ovd_pipeline.reports.verify import verify_output
@@ -113,7 +113,7 @@ def test_lost_workers_are_replaced_but_not_for_ever(runner, tmp_path, monkeypatc
     assert [receipt.counts["unit"] for receipt in task.receipts()] == [0, 1, 2]
     with pytest.raises(UserError, match=r"^unit 4 is wrong$"):
         runner.run(task, [4])
-    monkeypatch.setattr(runner_module, "MAX_CRASHES", 2)
+    monkeypatch.setattr(failures, "MAX_CRASHES", 2)
     with pytest.raises(UserError, match="keep dying on unit 3"):
         runner.run(task, [3])
 

@@ -15,4 +15,6 @@ class ShardSettings(CaptionSettings, frozen=True, kw_only=True):
     unit_objects: Positive | None = None
     batch_objects: Positive | None = None
     threads: Positive | None = None  # for each worker
+    compile: bool = True  # these two apply on a GPU, if they agree with the plain form at start-up
+    cuda_graphs: bool = True
     max_missing: Annotated[float, Meta(ge=0, le=1)] = 0.2  # the share of images that may be absent

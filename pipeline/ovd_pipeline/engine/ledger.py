@@ -18,6 +18,9 @@ class Receipt(msgspec.Struct, omit_defaults=True):
     skips: list[Skip] = []
     class_counts: dict[int, tuple[int, int]] = {}  # objects and images, by class row
     seconds: float = 0
+    ran: dict[str, str] = {}  # see `FastPaths.ran`
+    memory: int = 0  # its worker's peak so far, in bytes
+    gpu_memory: int = 0
 
 
 class Ledger:

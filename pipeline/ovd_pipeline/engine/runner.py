@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -22,12 +21,13 @@ from joblib import cpu_count
 from tqdm import tqdm
 
 from ovd_manifests.cli import GC_THRESHOLD
-from ovd_manifests.errors import UserError
-from ovd_pipeline.engine.task import Hardware, Stage, Task
+from ovd_manifests.errors import GpuError, UserError
+from ovd_pipeline.engine.failures import Failures
+from ovd_pipeline.engine.resources import Hardware, Needs, share_out
+from ovd_pipeline.engine.task import Task
+from ovd_pipeline.engine.worker import Worker
 
-MAX_CRASHES = 6  # in a row, for one unit or while loading
 PATIENCE = 180  # seconds, for a cluster to start or to find room
-CPU_WORKER_MEMORY = 3 << 30
 _NODE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
@@ -40,30 +40,17 @@ _NODE_ENVIRONMENT = {
 }
 
 
-class _Worker:
-    """One process, kept from stage to stage."""
-
+class _Actor(Worker):
     def __init__(self) -> None:
         os.environ["HOME"] = os.environ.get("OVD_HOME", str(Path.home()))  # for model caches and credentials
         gc.set_threshold(GC_THRESHOLD)
-        self.stage: Stage | None = None
 
-    def ping(self) -> None:
-        """Returns once the cluster has found room for this worker."""
+    def find_gpu(self) -> str | None:
+        """Returns once the cluster has found room for this worker: with its GPU's name, if it has one."""
+        import ray
 
-    def load(self, task: Task, hardware: Hardware) -> None:
-        self.stage = None
-        gc.collect()
-        self.task, self.stage = task, task.build(hardware)
-
-    def work(self, unit: int, is_retry: bool) -> None:
-        assert self.stage is not None
-        if is_retry and self.task.before_retry:
-            self.task.before_retry(unit)
-        start = time.monotonic()
-        receipt = self.stage(unit)
-        receipt.seconds = time.monotonic() - start
-        self.task.ledger.commit(self.task.name, unit, receipt)
+        numbers = ray.get_gpu_ids()
+        return f"GPU {numbers[0]} of {ray.util.get_node_ip_address()}" if numbers else None
 
 
 class Runner(ExitStack):
@@ -78,116 +65,163 @@ class Runner(ExitStack):
     ) -> None:
         """With `nodes`, a cluster that is still starting is waited for, until it has that many."""
         super().__init__()
-        self.address, self.workers, self.threads = None if address == "local" else address, workers, threads
+        self.address = None if address == "local" else address
+        self.workers = workers
+        self.threads = threads
         self.nodes = nodes if self.address else 0
-        self._idle: list[Any] = []
 
     @cached_property
-    def _ray(self) -> Any:
+    def _crew(self) -> "_Crew":
         ray = _connect(self.address, wait=bool(self.nodes)) if self.address else _start_local(self)
-        self.callback(self._dismiss if self.address else ray.shutdown)  # see `cli.main`
+        crew = _Crew(ray)
+        self.callback(crew.dismiss if self.address else ray.shutdown)  # see `cli.main`
         if not _wait_until(lambda: sum(node["Alive"] for node in ray.nodes()) >= self.nodes):
             raise UserError(f"the cluster at {self.address} did not reach {self.nodes} nodes in {PATIENCE} s")
-        return ray
+        return crew
 
     @cached_property
     def hardware(self) -> Hardware:
-        nodes = [
-            node["Resources"] for node in self._ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
-        ]
-        if not nodes:
-            raise UserError(f"the cluster at {self.address} has no node with a processor to work on")
-        if gpu_nodes := [node for node in nodes if node.get("GPU")]:
-            share = min(node["CPU"] // node["GPU"] for node in gpu_nodes)
-            gpus = int(sum(node["GPU"] for node in gpu_nodes))
-            return Hardware(gpus, int(max(1, min(share, self.threads or 16))), gpus)
-        cores = [int(node["CPU"]) for node in nodes]
-        threads = min(self.threads or (1 if max(cores) <= 4 else 4), max(cores))
-        room = (min(node["CPU"] // threads, max(1, node["memory"] // CPU_WORKER_MEMORY)) for node in nodes)
-        return Hardware(0, threads, int(sum(room)))
+        """For a task that runs a model."""
+        return self.hardware_for(Needs())
 
-    def _dismiss(self) -> None:
-        while self._idle:
-            self._ray.kill(self._idle.pop())
+    def hardware_for(self, needs: Needs) -> Hardware:
+        return share_out(self._nodes, needs, self.threads)
+
+    @cached_property
+    def _nodes(self) -> list[dict[str, float]]:
+        """As they were at first, so that a run that loses its GPUs does not go on without them."""
+        alive = [node["Resources"] for node in self._crew.ray.nodes() if node["Alive"]]
+        if not (nodes := [node for node in alive if node.get("CPU")]):
+            raise UserError(f"the cluster at {self.address} has no node with a processor to work on")
+        return nodes
 
     def run(self, task: Task, units: Sequence[int]) -> None:
-        """Finish these units, replacing workers that die, or raise."""
+        """Finish these units, replacing workers that die and leaving out faulty GPUs, or raise."""
         if not units:
             return
+        hardware = self.hardware_for(task.needs)
         done = sum(task.sizes) - sum(task.sizes[unit] for unit in units)
         bar = tqdm(desc=task.name, total=sum(task.sizes), initial=done, unit=f" {task.noun}", smoothing=0)
-        with bar, ExitStack() as on_error:
-            for unit in self._finish(task, units, on_error):
+        with bar:
+            for unit in _Shift(self._crew, task, hardware, units).run(self.workers or hardware.workers):
                 bar.update(task.sizes[unit])
-            on_error.pop_all()
 
-    def _finish(self, task: Task, units: Sequence[int], on_error: ExitStack) -> Iterator[int]:
-        ray, hardware = self._ray, self.hardware
-        shared_task, queue, left = ray.put(task), deque(units), len(units)
-        crashes = Counter[int | str]()
-        busy: dict[Any, tuple[Any, int | str]] = {}  # each call's worker, and its unit, "ping" or "load"
-        ready: list[Any] = []
 
-        def hire() -> None:
-            options = {"num_cpus": hardware.threads, "num_gpus": min(1, hardware.gpus)}
-            worker = self._idle.pop() if self._idle else ray.remote(**options)(_Worker).remote()
-            busy[worker.ping.remote()] = worker, "ping"
-            on_error.callback(ray.kill, worker)
+class _Crew:
+    """The workers that outlast a task."""
 
-        for _ in range(min(self.workers or hardware.workers, hardware.workers, len(units))):
-            hire()
-        last_event = time.monotonic()
-        while left:
-            while ready and queue:
-                worker, unit = ready.pop(), queue.popleft()
-                busy[worker.work.remote(unit, crashes[unit] > 0)] = worker, unit
-            finished, _ = ray.wait(list(busy), timeout=1)
-            if not finished:
-                if (
-                    all(job == "ping" for _, job in busy.values())
-                    and time.monotonic() > last_event + PATIENCE
-                ):
-                    raise UserError(
-                        f"the cluster had no room for a worker in {PATIENCE} s; rerun to continue"
-                    )
-                continue
-            (worker, job), last_event = busy.pop(finished[0]), time.monotonic()
-            if not _succeeded(ray, finished[0]):
-                crashes[job] += 1
-                if crashes[job] >= MAX_CRASHES * (1 if isinstance(job, int) else hardware.workers):
-                    doing = f"on unit {job}" if isinstance(job, int) else "while starting"
-                    raise UserError(
-                        f"{task.name}: workers keep dying {doing}. If memory is short, lower --workers or "
-                        "--set batch_objects. Finished units are kept: rerun to continue"
-                    )
-                queue.extendleft([job] if isinstance(job, int) else [])
-                ray.kill(worker)
-                hire()
-            elif job == "ping":
-                busy[worker.load.remote(shared_task, hardware)] = worker, "load"
-            else:
-                ready.append(worker)
-                if isinstance(job, int):
+    def __init__(self, ray: Any) -> None:
+        self.ray = ray
+        self.idle: list[Any] = []
+        self.idle_resources: dict[str, int] = {}
+        self.guards: list[Any] = []  # each does nothing but hold a faulty GPU, so that no other is given it
+
+    def hire(self, hardware: Hardware) -> Any:
+        resources = {"num_cpus": hardware.threads, "num_gpus": min(1, hardware.gpus)}
+        while self.idle and resources != self.idle_resources:
+            self.ray.kill(self.idle.pop())
+        self.idle_resources = resources
+        return self.idle.pop() if self.idle else self.ray.remote(**resources)(_Actor).remote()
+
+    def dismiss(self) -> None:
+        for worker in (*self.idle, *self.guards):
+            self.ray.kill(worker)
+
+
+class _Shift:
+    """One task's units on their way through the workers. Each worker finds room, loads, and then works."""
+
+    def __init__(self, crew: _Crew, task: Task, hardware: Hardware, units: Sequence[int]) -> None:
+        self.crew = crew
+        self.ray = crew.ray
+        self.task = crew.ray.put(task)
+        self.hardware = hardware
+        self.waiting = list(units)
+        self.failures = Failures(task.name, self._room())
+        self.calls: dict[Any, tuple[Any, int | None]] = {}  # each one's worker, and its unit if it has one
+        self.gpus: dict[Any, str | None] = {}  # of the workers that have found room
+        self.ready: list[Any] = []
+        self.said: set[str] = set()
+
+    def run(self, most_workers: int) -> Iterator[int]:
+        """Gives each unit as it is finished."""
+        left = len(self.waiting)
+        try:
+            for _ in range(min(most_workers, self._room(), left)):
+                self._hire()
+            while left:
+                self._hand_out_units()
+                if (unit := self._settle(self._next_answer())) is not None:
                     left -= 1
-                    yield job
-        self._idle = [*self._idle, *ready]
-        for worker, _ in busy.values():  # still waiting for room, or loading: no use to the next task
-            ray.kill(worker)
+                    yield unit
+        finally:
+            self.crew.idle += self.ready
+            for worker, _ in self.calls.values():  # unless the task has failed, these are still starting
+                self.ray.kill(worker)
 
+    def _room(self) -> int:
+        return max(1, self.hardware.workers - (len(self.crew.guards) if self.hardware.gpus else 0))
 
-def _succeeded(ray: Any, call: Any) -> bool:
-    """False if the worker was lost. An error in the stage itself is raised here."""
-    try:
-        ray.get(call)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, UserError | OSError):
-            raise UserError(str(error.cause)) from None
-        if type(error.cause).__name__ == "OutOfMemoryError":  # torch's, which the driver does not import
-            raise UserError("a GPU ran out of memory: stop whatever else is using it, and rerun") from None
-        raise
-    except ray.exceptions.RayError:
-        return False
-    return True
+    def _hire(self) -> None:
+        worker = self.crew.hire(self.hardware)
+        self.calls[worker.find_gpu.remote()] = worker, None
+
+    def _hand_out_units(self) -> None:
+        while self.ready and self.waiting:
+            worker = self.ready.pop()
+            unit = self.failures.choose_unit(self.gpus[worker], self.waiting)
+            self.waiting.remove(unit)
+            self.calls[worker.work.remote(unit, self.failures.crashes[unit] > 0)] = worker, unit
+
+    def _next_answer(self) -> Any:
+        deadline = time.monotonic() + PATIENCE
+        while not (answered := self.ray.wait(list(self.calls), timeout=1)[0]):
+            if not self.gpus and time.monotonic() > deadline:
+                raise UserError(f"the cluster had no room for a worker in {PATIENCE} s; rerun to continue")
+        return answered[0]
+
+    def _settle(self, call: Any) -> int | None:
+        """Act on a call's outcome. Gives its unit, if that is now finished."""
+        worker, unit = self.calls.pop(call)
+        try:
+            result = self.ray.get(call)
+        except self.ray.exceptions.RayError as error:
+            self._replace(worker, unit, error)
+            return None
+        if worker not in self.gpus:
+            self._admit(worker, result)
+            return None
+        for notice in result:
+            self._say(notice)
+        self.failures.record_success(self.gpus[worker], unit)
+        self.ready.append(worker)
+        return unit
+
+    def _admit(self, worker: Any, gpu: str | None) -> None:
+        if self.failures.is_faulty(gpu) and self._room() > 1:
+            self._say(f"going on without {gpu}: {self.failures.reasons[gpu]}")
+            self.crew.guards.append(worker)
+            if len(self.calls) + len(self.ready) < self._room():
+                self._hire()
+        else:
+            self.gpus[worker] = gpu
+            self.calls[worker.load.remote(self.task, self.hardware)] = worker, None
+
+    def _replace(self, worker: Any, unit: int | None, error: Any) -> None:
+        """A worker that died or whose GPU failed gets a successor. Any other error ends the task."""
+        self.ray.kill(worker)
+        cause = error.cause if isinstance(error, self.ray.exceptions.RayTaskError) else None
+        if cause and not isinstance(cause, GpuError):
+            raise UserError(str(cause)) if isinstance(cause, UserError | OSError) else error
+        self.failures.record(self.gpus.pop(worker, None), unit, str(cause) if cause else None)
+        if unit is not None:
+            self.waiting.insert(0, unit)
+        self._hire()
+
+    def _say(self, notice: str) -> None:
+        if notice not in self.said:
+            self.said.add(notice)
+            tqdm.write(notice, file=sys.stderr)
 
 
 @contextmanager
@@ -212,7 +246,13 @@ def _private_home(stack: ExitStack) -> dict[str, str]:
         tempfile.TemporaryDirectory(prefix="ovd-", dir=parent, ignore_cleanup_errors=True)
     )
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    return {"HOME": home, "OVD_HOME": str(Path.home()), "PYTHONUSERBASE": site.getuserbase()}
+    return {
+        "HOME": home,
+        "OVD_HOME": str(Path.home()),
+        # These two are read before a worker has put its real home back.
+        "PYTHONUSERBASE": site.getuserbase(),
+        "FSSPEC_CONFIG_DIR": os.environ.get("FSSPEC_CONFIG_DIR", str(Path.home() / ".config" / "fsspec")),
+    }
 
 
 def _start_local(stack: ExitStack) -> Any:

@@ -1,22 +1,20 @@
 """A stage as the runner sees it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ovd_manifests.errors import UserError
 from ovd_pipeline.engine.ledger import Ledger, Receipt
-
-
-class Hardware(NamedTuple):
-    gpus: int  # one worker each; with none, the workers run on processors
-    threads: int  # for each worker
-    workers: int  # how many there is room for
+from ovd_pipeline.engine.resources import Hardware, Needs
 
 
 class Stage(Protocol):
-    """Built once in each worker, where it may load a model."""
+    """Built once in each worker, where it may load a model.
+
+    If it has `fast_paths`, the user is told of those that were bypassed, and the manifest records all.
+    """
 
     def __call__(self, unit: int) -> Receipt: ...
 
@@ -29,6 +27,9 @@ class Task:
     build: Callable[[Hardware], Stage]  # pickled to each worker
     ledger: Ledger
     before_retry: Callable[[int], None] | None = None  # runs in a worker, for a unit that lost its last one
+    needs: Needs = field(default_factory=Needs)
+    # An earlier task, and which of its units each of these reads. Job arrays go by it.
+    reads: tuple["Task", Callable[[int], range]] | None = None
 
     def unfinished(self) -> list[int]:
         finished = self.ledger.receipts(self.name)
@@ -51,6 +52,15 @@ def all_receipts(task: Task) -> list[Receipt]:
             f"files went missing from {task.ledger.out.show()} during the run: rerun to make them again"
         )
     return receipts
+
+
+def what_ran(receipts: dict[str, list[Receipt]]) -> dict[str, dict[str, list[str]]]:
+    """`Manifest.ran`, from each task's receipts."""
+    ran: dict[str, dict[str, list[str]]] = {}
+    for task, each in receipts.items():
+        for name, value in sorted({item for receipt in each for item in receipt.ran.items()}):
+            ran.setdefault(task, {}).setdefault(name, []).append(value)
+    return ran
 
 
 def unit_sizes(total: int, size: int) -> list[int]:

@@ -26,6 +26,7 @@ from ovd_pipeline.datasets.rare_names import NameFilter
 from ovd_pipeline.engine.ledger import Ledger, Receipt
 from ovd_pipeline.engine.models import fetch_model
 from ovd_pipeline.engine.repair import reopen_damaged
+from ovd_pipeline.engine.resources import ONE_CORE
 from ovd_pipeline.engine.runner import Runner
 from ovd_pipeline.engine.task import Task, all_receipts, build_stage, unit_sizes
 from ovd_pipeline.jobs.corpus.caption_files import PIECE_BYTES
@@ -128,7 +129,7 @@ class _Build:
         pieces = [piece for each in captions.values() for piece in each]
         stage = partial(build_stage, "ovd_pipeline.jobs.corpus.mining", "MiningStage", ledger, pieces)
         sizes = [-(-len(piece.span) // 1_000_000) for piece in pieces]
-        receipts = iter(self._run(Task("mining", "MB", sizes, stage, ledger)))
+        receipts = iter(self._run(Task("mining", "MB", sizes, stage, ledger, needs=ONE_CORE)))
         sources: Sources = {}
         for source, own_pieces in captions.items():
             mentions = Counter[str]()

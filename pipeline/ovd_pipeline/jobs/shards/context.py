@@ -50,6 +50,10 @@ class Context:
         start = caption_unit * self.unit_objects
         return range(start, min(start + self.unit_objects, int(self.images.first_objects[-1])))
 
+    def caption_units_of(self, shard: int) -> range:
+        start, stop = self.images.first_objects[self.shard_starts[shard : shard + 2]]
+        return range(start // self.unit_objects, -(-stop // self.unit_objects))
+
     def images_to_caption(self, unit: int) -> Iterator[PlannedImage]:
         return self.images_holding(self.objects_of(unit))
 

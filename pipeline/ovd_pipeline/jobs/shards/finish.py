@@ -13,7 +13,7 @@ from ovd_manifests.shards import LAYOUT
 from ovd_manifests.skipped import SKIPPED, write_skipped
 from ovd_pipeline.datasets.plan import Plan
 from ovd_pipeline.engine.ledger import Ledger
-from ovd_pipeline.engine.task import Task, all_receipts
+from ovd_pipeline.engine.task import Task, all_receipts, what_ran
 
 
 def finish_output(
@@ -23,10 +23,8 @@ def finish_output(
     by_task = {task.name: all_receipts(task) for task in tasks}
     receipts = [receipt for each in by_task.values() for receipt in each]
 
-    counts, skips = (
-        Counter(input_images=plan.input_images, input_objects=plan.input_objects),
-        list(plan.skips),
-    )
+    counts = Counter(input_images=plan.input_images, input_objects=plan.input_objects)
+    skips = list(plan.skips)
     for receipt in receipts:
         counts.update(receipt.counts)
         skips += receipt.skips
@@ -56,6 +54,7 @@ def finish_output(
         counts=dict(sorted(counts.items())),
         seconds={name: round(value, 2) for name, value in seconds.items()},
         files=files,
+        ran=what_ran(by_task),
         shards={name: receipt.counts["images"] for receipt in by_task["shards"] for name in receipt.files},
         benchmark=settings.get("benchmark"),
     )

@@ -1,7 +1,6 @@
 """The main job, from a dataset to a finished output. Running it again continues it."""
 
 import time
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from ovd_pipeline.datasets.plan import Plan, make_plan
 from ovd_pipeline.datasets.spec import Spec
 from ovd_pipeline.engine.ledger import Ledger, Receipt
 from ovd_pipeline.engine.models import fetch_model
+from ovd_pipeline.engine.parts import Part, run_share
 from ovd_pipeline.engine.repair import reopen_damaged
 from ovd_pipeline.engine.runner import Runner
 from ovd_pipeline.engine.task import Task
@@ -70,29 +70,19 @@ def run_job(
         tasks = [shard_task(context), prompt_task(ledger, plan.classes, spec.mean_prompt)]
         if with_captions:
             tasks.insert(0, caption_task(context))
+            tasks[1].reads = tasks[0], context.caption_units_of
             _adopt_captions(tasks[0], source, captions_from)
         if with_captions and tasks[0].unfinished():
             fetch_model("captioner", spec.captioner, ledger.claim.models["captioner"])
             if spec.select == "clip":
                 store_class_means(context, plan, runner)
-        if not run_in_turn(runner, tasks, part):
+        if not run_share(runner, tasks, Part(*part)):
             return None
         return finish_output(ledger, tasks, plan, settings, seconds)
     except (UserError, OSError):
         if manifest := finished_manifest(out, LAYOUT):  # a twin finished, and cleared the work folder
             return manifest
         raise
-
-
-def run_in_turn(runner: Runner, tasks: Sequence[Task], part: tuple[int, int] = (1, 1)) -> bool:
-    """Part i of n takes its share of the first task. Whoever finds that task finished does the others."""
-    first, (index, count) = tasks[0], part
-    runner.run(first, [unit for unit in first.unfinished() if unit % count == index - 1])
-    if count > 1 and first.unfinished():
-        return first.ledger.out.exists(MANIFEST)
-    for task in tasks[1:]:
-        runner.run(task, task.unfinished())
-    return True
 
 
 def _same_model_here(role: str, model: ModelRef, spec: Spec) -> ModelRef:

@@ -43,9 +43,8 @@ class ShardStage:
         return receipt
 
     def _caption_rows(self, unit: int) -> dict[tuple[str, str], CaptionRow]:
-        context, size = self.context, self.context.unit_objects
-        start, stop = context.images.first_objects[context.shard_starts[unit : unit + 2]]
-        names = map(captions_name, range(start // size, -(-stop // size)))
+        context = self.context
+        names = map(captions_name, context.caption_units_of(unit))
         return {
             (row.image_id, row.object_id): row for n in names for row in read_captions(context.ledger.out, n)
         }
