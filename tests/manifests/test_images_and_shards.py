@@ -2,10 +2,11 @@ import io
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 
 from ovd_manifests.errors import UserError
-from ovd_manifests.images import decode_image, decode_upright
+from ovd_manifests.images import decode_image, decode_upright, read_header, storable, upright
 from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_manifests.shards import Sample, read_shard, write_shard
 from ovd_manifests.store import Store
@@ -19,11 +20,49 @@ def test_orientation_is_pillows(kind, orientation):
     pixels, applied = decode_upright(data)
     np.testing.assert_array_equal(pixels, ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
     np.testing.assert_array_equal(pixels, decode_image(data, applied))
+    np.testing.assert_array_equal(pixels, upright(Image.open(io.BytesIO(data))))
+    size = read_header(io.BytesIO(data)).size
+    assert pixels.size == (size[::-1] if applied > 4 else size)
 
 
-def test_deep_grey_and_transparency():
-    grey = Image.fromarray(np.full((2, 2), 0x8000, np.uint16))
-    assert decode_image(image_bytes(grey, "PNG"), 1).getpixel((0, 0)) == (128, 128, 128)
+RAMP = np.arange(256).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ((RAMP << 4).astype(np.uint16), "PNG"),
+        ((RAMP << 8).astype(np.uint16), "PNG"),
+        ((RAMP * 2 + 29_000).astype(np.uint16), "TIFF"),
+        ((RAMP / 255).astype(np.float32), "TIFF"),
+        (RAMP.astype(np.float32), "TIFF"),
+        ((RAMP * 9 - 1000).astype(np.int32), "TIFF"),
+    ],
+)
+def test_a_deep_grey_picture_shows_its_whole_ramp(values, kind):
+    data = image_bytes(Image.fromarray(values), kind)
+    for pixels in (decode_image(storable(data), 1), upright(Image.open(io.BytesIO(data)))):
+        np.testing.assert_allclose(np.asarray(pixels)[..., 0], RAMP, atol=1)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("shift", [4, 8])
+def test_deep_colour_keeps_its_colours(shift, compression):
+    colours, buffer = np.stack([RAMP, RAMP.T, 255 - RAMP], axis=2), io.BytesIO()
+    tifffile.imwrite(buffer, (colours << shift).astype(np.uint16), photometric="rgb", compression=compression)
+    np.testing.assert_array_equal(decode_upright(buffer.getvalue())[0], colours)
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "JPEG2000", "PPM"])
+def test_other_formats_are_stored_as_they_are(kind):
+    data = image_bytes(Image.new("RGB", (32, 24), (200, 40, 90)), kind)
+    assert storable(data) == data
+    assert decode_image(data, 1).getpixel((9, 9)) == pytest.approx((200, 40, 90), abs=4)
+
+
+def test_deep_grey_in_released_shards_and_transparency():
+    grey = Image.fromarray(np.full((2, 2), 0x0800, np.uint16))
+    assert decode_image(image_bytes(grey, "PNG"), 1).getpixel((0, 0)) == (8, 8, 8)
     assert decode_image(image_bytes(Image.new("RGBA", (2, 2)), "PNG"), 1).getpixel((0, 0)) == (255, 255, 255)
 
 

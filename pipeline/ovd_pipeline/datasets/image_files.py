@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from ovd_manifests.images import is_image_name
 from ovd_manifests.store import Entry, Store
 from ovd_manifests.walking import walk
 from ovd_pipeline.datasets.splits import standard_split
 
-IMAGE_ENDINGS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif")
 MISSING = "missing image"
 
 
@@ -20,10 +20,6 @@ class ImageFile(NamedTuple):
     folder: int  # which of the image folders
     name: str  # below it
     size: int
-
-
-def is_image_name(name: str) -> bool:
-    return name.lower().endswith(IMAGE_ENDINGS)
 
 
 class ImageFinder:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from ovd_manifests.arrays import read_table
 from ovd_manifests.errors import UserError
-from ovd_manifests.images import ImageError
+from ovd_manifests.images import ImageError, is_image_name
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.image_files import MISSING, ImageFile, is_image_name
+from ovd_pipeline.datasets.image_files import MISSING, ImageFile
 
 NOT_DOWNLOADED = "download failed"
 

@@ -1,5 +1,6 @@
 """Opening a planned image, and settling what only its pixels can tell. Every stage goes through this."""
 
+import io
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
-from ovd_manifests.images import ImageError, decode_image, decode_upright
+from ovd_manifests.images import QUARTER_TURNS, Header, ImageError, decode_image, read_header, storable
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.skipped import Skip, skip_image
 from ovd_manifests.store import Store
@@ -40,7 +41,9 @@ class Loader:
             if planned.number in crashers:
                 raise ImageError("image crashes its decoder")
             data = self._read(planned)
-            pixels, record.orientation = self._decode(data, record)
+            record.orientation = self._orientation(read_header(io.BytesIO(data)), record)
+            data = storable(data)
+            pixels = decode_image(data, record.orientation)
         except ImageError as error:
             return Loaded(record, b"", None, skip_image(record, str(error)), counts)
         counts["images_rotated"] += record.orientation != 1
@@ -70,13 +73,14 @@ class Loader:
             return self.archives.read(planned.file.name, planned.record.id)
         return self.folders[planned.file.folder].read(planned.file.name)
 
-    def _decode(self, data: bytes, record: ImageRecord) -> tuple[Image.Image, int]:
+    def _orientation(self, header: Header, record: ImageRecord) -> int:
         if self.spec.exif == "ignore":
-            return decode_image(data, 1), 1
+            return 1
         # Label Studio can declare the unturned size for boxes drawn on the turned picture; they give it away.
         size = record.width, record.height
         is_turned = not _boxes_fit(record, *size) and _boxes_fit(record, *reversed(size))
-        return decode_upright(data, None if is_turned or self.spec.exif == "apply" else size)
+        is_as_stored = header.orientation in QUARTER_TURNS and size == header.size != size[::-1]
+        return 1 if is_as_stored and not is_turned and self.spec.exif == "auto" else header.orientation
 
 
 def _boxes_fit(record: ImageRecord, width: int, height: int) -> bool:

@@ -12,12 +12,12 @@ import yaml
 
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
+from ovd_manifests.images import is_image_name
 from ovd_manifests.records import Box, ImageRecord, ObjectRecord
 from ovd_manifests.skipped import Skip
 from ovd_manifests.store import Store
 from ovd_manifests.walking import walk
 from ovd_pipeline.datasets.exports import YOLO_CLASS_LISTS, yolo_root
-from ovd_pipeline.datasets.image_files import is_image_name
 from ovd_pipeline.datasets.source import Source, read_text
 from ovd_pipeline.datasets.splits import choose_split, standard_split
 

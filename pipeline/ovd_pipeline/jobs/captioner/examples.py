@@ -1,5 +1,6 @@
 """The examples stage: a chunk in, its crops' CLIP embeddings and their texts out."""
 
+import io
 from collections import Counter
 from functools import partial
 
@@ -9,8 +10,9 @@ import pyarrow as pa
 
 from ovd_corpus.image_encoder import ImageEncoder
 from ovd_manifests.arrays import array_bytes, table_bytes
-from ovd_manifests.images import ImageError, decode_image, decode_upright
+from ovd_manifests.images import ImageError, decode_image, read_header, storable
 from ovd_manifests.records import ImageRecord
+from ovd_pipeline.datasets.framing import drawn_orientation
 from ovd_pipeline.datasets.geometry import clip_box, crop_with_margin
 from ovd_pipeline.datasets.loading import prefetch
 from ovd_pipeline.engine.devices import worker_device
@@ -64,8 +66,10 @@ class ExampleStage:
         if record.coco_id in self.excluded:
             return [], Counter(["skipped images: validation image"])
         try:
-            size = record.width, record.height
-            pixels = decode_image(data, record.orientation) if is_oriented else decode_upright(data, size)[0]
+            if not is_oriented:
+                record.orientation = drawn_orientation(read_header(io.BytesIO(data)), record)
+                data = storable(data)
+            pixels = decode_image(data, record.orientation)
         except ImageError as error:
             return [], Counter([f"skipped images: {error}"])
         crops, skipped = [], Counter[str]()
