@@ -9,13 +9,15 @@ from urllib.parse import urlsplit
 import fsspec
 import pytest
 
+from ovd_manifests.checksums import BLOCK
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
 from ovd_trainer.checkpoint import Checkpoint
 from ovd_trainer.training.loop import train
-from tests.trainer.samples import CPU, random_records, tiny_recipe, write_shards
+from tests.trainer.samples import CPU, paint, random_records, tiny_recipe, write_shards
 
-BLOCK = 20_000  # bytes in a request, so that a shard takes several
+REQUEST = 20_000  # bytes that are read ahead
+PADDING = bytes(BLOCK // 2)  # after each image, so that a shard has several blocks
 
 
 class Proxy(BaseHTTPRequestHandler):
@@ -41,11 +43,13 @@ class Proxy(BaseHTTPRequestHandler):
 @pytest.fixture
 def remote(bucket, s3_server, monkeypatch):
     """The same shards as the `shards` fixture, and the proxy that they are read through."""
-    shards = write_shards(f"{bucket}/shards", random_records(11), [7, 1, 3])
+    shards = write_shards(
+        f"{bucket}/shards", random_records(11), [7, 1, 3], picture=lambda each: paint(each) + PADDING
+    )
     with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
         proxy.upstream, proxy.cuts = urlsplit(s3_server).netloc, 0
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        options = {"endpoint_url": f"http://127.0.0.1:{proxy.server_port}", "default_block_size": BLOCK}
+        options = {"endpoint_url": f"http://127.0.0.1:{proxy.server_port}", "default_block_size": REQUEST}
         monkeypatch.setitem(fsspec.config.conf, "s3", options)
         monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)  # as if the outage outlasted its own attempts
         monkeypatch.setattr("ovd_trainer.data.shard_set.RETRY_SECONDS", (0, 0, 0))

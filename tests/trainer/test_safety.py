@@ -128,6 +128,16 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(two_checkpoints, shar
         train(tiny_recipe("steps=2"), shards, out, CPU)
 
 
+@pytest.mark.parametrize("name", ["shards/000000.tar", "prompts.npy", "classes.parquet"])
+@pytest.mark.parametrize("verb", ["train", "evaluate"])
+def test_a_changed_byte_in_the_shards_is_noticed(command, trained, clip_shards, verb, name):
+    shutil.copytree(clip_shards.url, "copy")
+    flip(f"copy/{name}", Path("copy", name).stat().st_size // 2)
+    arguments = ["demo", *tiny_options()] if verb == "train" else [trained]
+    assert f"copy/{name} is truncated or damaged" in command(verb, *arguments, "--shards", "copy")
+    assert not list(Path().glob("out/*/checkpoints/*")) + list(Path().glob("out/*/metrics.json"))
+
+
 def test_a_full_disk_between_checkpoints_gets_a_message(command, shards, monkeypatch):
     def fill_disk(*_):
         (events,) = Path("run/tensorboard").iterdir()

@@ -50,6 +50,11 @@ class Results:
         """Whether there is a file of this name that ovdkit wrote, and nobody has changed."""
         return self.store.is_file(name) and not self._is_foreign(name)
 
+    def recorded(self, names: Iterable[str]) -> list[str]:
+        """Those of these names that ovdkit has written to, whether or not the files were changed since."""
+        prefixes = {record.partition("-")[0] + "-" for record in self.store.names(RECORDS)}
+        return [name for name in names if _record_name(name, "") in prefixes]
+
     def remove(self, name: str) -> None:
         """Remove an earlier result, if there is one."""
         if record := self._give_up(name):
@@ -73,9 +78,7 @@ class Results:
 
     def _is_released(self, name: str) -> bool:
         """A file that has a record under other content was edited since, whatever it looks like."""
-        prefix = _record_name(name, "")
-        has_record = any(record.startswith(prefix) for record in self.store.names(RECORDS))
-        return not has_record and self._released(self.store, name)
+        return self._released(self.store, name) and not self.recorded([name])
 
     def _record_of(self, name: str) -> str:
         return _record_name(name, self.store.file_info(name).sha256)

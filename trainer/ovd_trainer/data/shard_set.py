@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from ovd_manifests.arrays import read_array
+from ovd_manifests.checked import CheckedStore
 from ovd_manifests.classes import CLASSES, MEAN_PROMPTS, PROMPTS, read_classes
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import damaged_files, read_manifest
@@ -33,7 +34,7 @@ class ShardSet:
             raise UserError(f"{store.show(name)} is truncated or damaged: {problem}")
         self.bytes = sum(files[name].size for name in self.names)
         self.fingerprint = stable_hash(*(files[name].sha256 for name in (*self.names, CLASSES)))
-        self.classes = read_classes(store)
+        self.classes = read_classes(self._store())
         self.text_encoder = self.manifest.models["text_encoder"]
 
     def prompts(self, mean: bool = False) -> np.ndarray:
@@ -43,18 +44,22 @@ class ShardSet:
                 f"labels.mean_prompt needs {MEAN_PROMPTS}, which {self.url} lacks: "
                 "build the shards with --set mean_prompt=true"
             )
-        store = Store(self.url)
+        store = self._store()
         return read_array(store, MEAN_PROMPTS)[:, None] if mean else read_array(store, PROMPTS)
 
     def read(self, start: int, stop: int, order: Sequence[str] | None = None) -> Iterator[Sample]:
         """Stream a range of the images, counted through the shards in the given order."""
-        store = Store(self.url)  # made here, since a remote file system does not survive a fork
+        store = self._store()
         for name in order or self.names:
             count = self.manifest.shards[name]
             if start < count and max(start, 0) < stop:
                 yield from _read_patiently(store, name, count, max(start, 0), stop)
             start = start - count
             stop = stop - count
+
+    def _store(self) -> Store:
+        """Made for each use, since a remote file system does not survive a fork."""
+        return CheckedStore(self.url, self.manifest.files)
 
 
 def _read_patiently(store: Store, name: str, count: int, start: int, stop: int) -> Iterator[Sample]:
