@@ -12,7 +12,7 @@ COPY manifests /src/manifests
 COPY corpus /src/corpus
 COPY pipeline /src/pipeline
 COPY trainer /src/trainer
-RUN pip install --no-cache-dir '/src[s3]' 'ray[default]==2.61.*' && useradd --create-home ray
+RUN pip install --no-cache-dir '/src[s3]' 'ray[default]==2.61.*' && useradd --create-home --uid 1000 ray
 
 USER ray
 WORKDIR /home/ray

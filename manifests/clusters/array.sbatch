@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs `ovd-pipeline ARGUMENTS` as independent parts, with no cluster. The last to finish completes the output:
+# Runs `ovd-pipeline ARGUMENTS` as independent parts, with no cluster. The last one completes the output:
 #   sbatch --array 1-32 --gpus-per-node 1 manifests/clusters/array.sbatch captions vg_dedup
 #SBATCH --job-name=ovd-part
 #SBATCH --nodes=1

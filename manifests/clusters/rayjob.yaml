@@ -18,6 +18,8 @@ spec:
         num-cpus: "0"  # it plans, and runs no units
       template:
         spec:
+          # A new volume belongs to root. This lets the image's user write to it.
+          securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
           containers:
             - name: head
               image: ovdkit
@@ -36,6 +38,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            securityContext: {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
             containers:
               - name: worker
                 image: ovdkit

@@ -16,6 +16,9 @@ GC_THRESHOLD = 50_000  # objects. At its default, Python collects hundreds of ti
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change any setting; repeatable.")
 ]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Check the inputs, time a sample, and estimate; write nothing.")
+]
 
 
 def new_app(description: str) -> typer.Typer:

@@ -163,17 +163,21 @@ def test_lost_captions_come_back_from_the_shards(finished, dataset, tiny, copy):
 
 
 def test_parts_complete_one_output_in_any_order(finished, dataset, tiny, tmp_path):
-    assert run(dataset, tmp_path, tiny, part=(3, 3)) is None
-    assert run(dataset, tmp_path, tiny, part=(1, 3)) is None
+    runners = [InlineRunner() for _ in range(3)]
+    assert run(dataset, tmp_path, tiny, runners[0], part=(3, 3)) is None
+    assert run(dataset, tmp_path, tiny, runners[1], part=(1, 3)) is None
     with pytest.raises(UserError, match="different run"):
         run(dataset, tmp_path, [*tiny, "seed=2"], part=(2, 3))
-    assert run(dataset, tmp_path, tiny, part=(2, 3)).files == finished[1].files
+    assert run(dataset, tmp_path, tiny, runners[2], part=(2, 3)).files == finished[1].files
+    assert [[unit for stage, unit in each.ran if stage == "shards"] for each in runners] == [[2], [0], [1]]
+    everything = [unit for each in runners for unit in each.ran]
+    assert len(everything) == len(set(everything))
 
 
 def test_an_image_changed_after_captioning_is_noticed(tiny, tmp_path):
     path = write_coco(tmp_path / "set")
     write(tmp_path / "set" / "0.jpg", image_bytes(picture(1), "BMP"))
-    run(path, tmp_path / "out", tiny, part=(1, 2))
+    run(path, tmp_path / "out", tiny, part=(1, 2))  # the first shard has to wait for the other part
     write(tmp_path / "set" / "0.jpg", image_bytes(picture(2), "BMP"))
     with pytest.raises(UserError, match=r"0\.jpg has changed"):
         run(path, tmp_path / "out", tiny)

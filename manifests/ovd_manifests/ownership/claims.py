@@ -58,7 +58,7 @@ def earlier_claim(out: Store, kind: Kind, layout: Layout) -> Claim | None:
     """Of the finished or unfinished run in this folder. With none, the job's names must all be free."""
     if out.is_http:
         raise UserError(f"cannot write to {out.show()}: use a folder or object storage")
-    out.exists()  # refuses storage that cannot be reached
+    out.exists(MANIFEST)  # refuses storage that cannot be reached
     present = layout.present(out)  # listed first, since a twin claims the folder before it writes
     claim = _read_claim(out)
     if out.exists(MANIFEST):

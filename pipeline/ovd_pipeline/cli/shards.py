@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ovd_manifests.cli import Overrides
+from ovd_manifests.cli import DryRun, Overrides
 from ovd_manifests.errors import UserError
 from ovd_pipeline.cli.options import (
     Address,
@@ -41,17 +41,28 @@ def make_shards(
     address: Address = None,
     nodes: Nodes = 0,
     part: Part = "1/1",
+    dry_run: DryRun = False,
 ) -> None:
     from ovd_manifests.store import Store
     from ovd_pipeline.engine.runner import Runner
-    from ovd_pipeline.jobs.shards.job import run_job
+    from ovd_pipeline.jobs.shards.job import check_job, run_job
     from ovd_pipeline.reports.summary import summarise
 
     share = _parse_part(part)
     spec, name = load_dataset_spec(dataset, data, overrides, images=images, split=split, limit=limit)
-    store, source = Store(out or f"out/{name}"), Store(captions_from) if captions_from else None
+    store = Store(out or f"out/{name}")
+    source = Store(captions_from) if captions_from else None
+    with_captions = context.info_name == "captions"
+    if dry_run:
+        from ovd_pipeline.jobs.shards.dry_run import Rehearsal, forecast_job
+
+        if address not in (None, "local") or share != (1, 1):
+            raise UserError("--dry-run times this machine alone: leave out --address and --part")
+        with Rehearsal(workers, spec.threads) as rehearsal:
+            print(forecast_job(check_job(spec, store, with_captions, source), rehearsal))
+        return
     with Runner(address, workers, spec.threads, nodes) as runner:
-        manifest = run_job(spec, store, runner, context.info_name == "captions", source, share)
+        manifest = run_job(spec, store, runner, with_captions, source, share)
     if manifest is None:
         print(f"part {part} is done; the last part, or a rerun without --part, completes {store.show()}")
         raise typer.Exit(PART_DONE)

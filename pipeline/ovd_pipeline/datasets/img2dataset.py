@@ -6,9 +6,11 @@ Captions come from the tables, so that planning opens no tar file. A tar file wi
 import posixpath
 import tarfile
 import threading
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import NamedTuple
+
+import msgspec
 
 from ovd_manifests.arrays import read_table
 from ovd_manifests.errors import UserError
@@ -18,6 +20,8 @@ from ovd_manifests.store import Store
 from ovd_pipeline.datasets.image_files import MISSING, ImageFile
 
 NOT_DOWNLOADED = "download failed"
+
+Places = dict[str, tuple[int, int]]  # where each image starts and ends in its tar file, by its key
 
 
 class Download(NamedTuple):
@@ -108,23 +112,35 @@ class Downloads:
                 )
 
 
+def find_images(store: Store, archive: str) -> Places:
+    """On object storage this downloads the whole tar file."""
+    return {
+        key: (member.offset_data, member.offset_data + member.size)
+        for key, member, _ in _members(store, archive)
+        if is_image_name(member.name)
+    }
+
+
+def places_bytes(places: Places) -> bytes:
+    return msgspec.json.encode(places)
+
+
+def parse_places(data: bytes) -> Places:
+    return msgspec.json.decode(data, type=Places)
+
+
 class ArchiveReader:
     """A worker's view: an image's bytes by its key, read in place. Threads may share it."""
 
-    def __init__(self, store: Store) -> None:
-        self.store, self._lock = store, threading.Lock()
-        self._index = lru_cache(maxsize=2)(self._find_images)
+    def __init__(self, store: Store, places_in: Callable[[str], Places] | None = None) -> None:
+        """`places_in` gives what `find_images` has already found for an archive."""
+        self.store = store
+        self._lock = threading.Lock()
+        self._places_in = lru_cache(maxsize=2)(places_in or partial(find_images, store))
 
     def read(self, archive: str, key: str) -> bytes:
         with self._lock:
-            place = self._index(archive).get(key)
+            place = self._places_in(archive).get(key)
         if place is None:
             raise ImageError(MISSING)
-        return self.store.fs.cat_file(self.store.path(archive), start=place.start, end=place.stop)
-
-    def _find_images(self, archive: str) -> dict[str, range]:
-        return {
-            key: range(member.offset_data, member.offset_data + member.size)
-            for key, member, _ in _members(self.store, archive)
-            if is_image_name(member.name)
-        }
+        return self.store.fs.cat_file(self.store.path(archive), start=place[0], end=place[1])

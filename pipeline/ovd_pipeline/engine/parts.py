@@ -9,13 +9,16 @@ from ovd_pipeline.engine.task import Task
 
 
 class Part(NamedTuple):
-    number: int = 1  # from 1
-    of: int = 1
+    number: int  # from 1
+    of: int
 
     def share(self, task: Task) -> range:
         """Consecutive units, so that what a later unit reads mostly comes from one part."""
         units = len(task.sizes)
         return range(units * (self.number - 1) // self.of, units * self.number // self.of)
+
+
+WHOLE = Part(1, 1)
 
 
 def run_share(runner: Runner, tasks: Sequence[Task], part: Part) -> bool:

@@ -2,13 +2,13 @@
 
 import gc
 import re
-import resource
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ovd_manifests.errors import GpuError
+from ovd_manifests.forecast import peak_memory
 from ovd_pipeline.engine.ledger import Receipt
 from ovd_pipeline.engine.task import Hardware, Stage, Task
 
@@ -62,8 +62,3 @@ class Worker:
             if self.hardware.gpus and _GPU_ERROR.search(summary):
                 raise GpuError(summary) from None
             raise
-
-
-def peak_memory() -> int:
-    """Of this process, in bytes."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

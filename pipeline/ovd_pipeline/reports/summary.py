@@ -43,6 +43,14 @@ def note_lines(counts: Mapping[str, int]) -> list[str]:
     return [f"{text}: {counts[key]:,}" for key, text in _NOTES.items() if counts.get(key)]
 
 
+def ran_lines(ran: Mapping[str, Mapping[str, list[str]]]) -> list[str]:
+    """From `Manifest.ran`."""
+    return [
+        f"{stage} ran with: " + ", ".join(f"{name} {' or '.join(values)}" for name, values in facts.items())
+        for stage, facts in ran.items()
+    ]
+
+
 def seconds_line(manifest: Manifest) -> str:
     return "worker seconds: " + ", ".join(f"{name} {value:,.1f}" for name, value in manifest.seconds.items())
 
@@ -62,7 +70,7 @@ def summarise(out: Store, manifest: Manifest) -> str:
     lines += skip_lines(
         zip(skipped["object_id"].is_null().to_pylist(), skipped["reason"].to_pylist(), strict=True)
     )
-    lines += note_lines(counts)
+    lines += note_lines(counts) + ran_lines(manifest.ran)
     lines.append(seconds_line(manifest))
     return "\n  ".join([f"{out.show()} is complete (shards: {len(manifest.shards):,}, {size})", *lines])
 

@@ -14,6 +14,7 @@ from ovd_manifests.checksums import file_info
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ObjectRecord
 from ovd_pipeline.datasets.geometry import crop_with_margin
+from ovd_pipeline.datasets.img2dataset import ArchiveReader, Places, parse_places
 from ovd_pipeline.datasets.loading import Loader
 from ovd_pipeline.datasets.plan import PlannedImage
 from ovd_pipeline.datasets.spec import Spec
@@ -40,7 +41,17 @@ class Context:
 
     @cached_property
     def loader(self) -> Loader:
-        return Loader(self.spec, self.with_captions)
+        loader = Loader(self.spec, self.with_captions)
+        if loader.archives:
+            loader.archives = ArchiveReader(loader.archives.store, self._read_places)
+        return loader
+
+    def places_name(self, archive: str) -> str:
+        """The scratch file that says where in this tar file each image is."""
+        return self.ledger.scratch(f"archives/{archive}.json")
+
+    def _read_places(self, archive: str) -> Places:
+        return parse_places(self.ledger.out.read(self.places_name(archive)))
 
     @property
     def unit_objects(self) -> int:

@@ -1,7 +1,8 @@
 """The main job, from a dataset to a finished output. Running it again continues it."""
 
 import time
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -18,7 +19,7 @@ from ovd_pipeline.datasets.plan import Plan, make_plan
 from ovd_pipeline.datasets.spec import Spec
 from ovd_pipeline.engine.ledger import Ledger, Receipt
 from ovd_pipeline.engine.models import fetch_model
-from ovd_pipeline.engine.parts import Part, run_share
+from ovd_pipeline.engine.parts import WHOLE, Part, run_share
 from ovd_pipeline.engine.repair import reopen_damaged
 from ovd_pipeline.engine.runner import Runner
 from ovd_pipeline.engine.task import Task
@@ -28,18 +29,61 @@ from ovd_pipeline.jobs.shards.context import Context
 from ovd_pipeline.jobs.shards.finish import finish_output
 from ovd_pipeline.jobs.shards.repair import salvage_captions
 from ovd_pipeline.jobs.shards.stored_plan import StoredImages, write_images
-from ovd_pipeline.jobs.shards.tasks import caption_task, prompt_task, shard_task
+from ovd_pipeline.jobs.shards.tasks import tasks_of
 
 
-def run_job(
-    spec: Spec,
-    out: Store,
-    runner: Runner,
-    with_captions: bool,
-    captions_from: Store | None = None,
-    part: tuple[int, int] = (1, 1),
-) -> Manifest | None:
-    """The output's manifest, or None if this part is done and others are not."""
+@dataclass
+class Job:
+    """A run whose inputs have been checked, and which has written nothing yet."""
+
+    spec: Spec
+    out: Store
+    with_captions: bool
+    captions_from: Store | None
+    plan: Plan
+    plan_seconds: float
+    settings: dict[str, Any]
+    inputs: dict[str, str]
+    earlier: Claim | None  # of this same run, if it has begun
+
+    @cached_property
+    def source(self) -> Manifest | None:
+        """Of the output whose captions are reused."""
+        if self.captions_from is None:
+            return None
+        source = read_manifest(self.captions_from, "shards")
+        claims.check_same_captions(source, self.settings, self.inputs, self.captions_from)
+        return source
+
+    def new_claim(self, runner: Runner) -> Claim:
+        spec, source = self.spec, self.source
+        models = {"text_encoder": fetch_model("text_encoder", spec.text_encoder)}
+        if self.with_captions:
+            models["captioner"] = (
+                source.models["captioner"] if source else fetch_model("captioner", spec.captioner)
+            )
+        units = claims.choose_units(spec, self.plan, self.with_captions, runner.hardware)
+        if source:
+            units["objects"] = source.units["objects"]
+        return Claim(claims.binding_settings(self.settings), self.inputs, models, units)
+
+    def run_tasks(self, ledger: Ledger, runner: Runner, part: Part = WHOLE) -> list[Task] | None:
+        """The finished tasks, or None if other parts have yet to do their units."""
+        spec, models = self.spec, ledger.claim.models
+        fetch_model("text_encoder", spec.text_encoder, models["text_encoder"])
+        context = _store_plan(spec, self.plan, self.with_captions, ledger)
+        reopen_damaged(self.out, partial(salvage_captions, context))
+        tasks = tasks_of(context, self.plan)
+        if self.with_captions:
+            _adopt_captions(tasks[0], self.source, self.captions_from)
+        if self.with_captions and tasks[0].unfinished():
+            fetch_model("captioner", spec.captioner, models["captioner"])
+            if spec.select == "clip":
+                store_class_means(context, self.plan, runner, part)
+        return tasks if run_share(runner, tasks, part) else None
+
+
+def check_job(spec: Spec, out: Store, with_captions: bool, captions_from: Store | None = None) -> Job:
     if with_captions and spec.has_image_captions:
         raise UserError(f"{spec.annotations} has no boxes to caption: use `shards` for an image-caption set")
     start = time.monotonic()
@@ -50,35 +94,33 @@ def run_job(
             "the classes are only numbers, which cannot be captioned: name them under `names:` in a "
             f"manifest, or with --set names.{plan.classes[0].source_name}=PHRASE"
         )
-    settings, inputs = claims.run_settings(spec, with_captions), plan.fingerprints()
+    settings = claims.run_settings(spec, with_captions)
+    inputs = plan.fingerprints()
     seconds = time.monotonic() - start
-
     earlier = claims.earlier_claim(out, settings, inputs)
+    return Job(spec, out, with_captions, captions_from, plan, seconds, settings, inputs, earlier)
+
+
+def run_job(
+    spec: Spec,
+    out: Store,
+    runner: Runner,
+    with_captions: bool,
+    captions_from: Store | None = None,
+    part: tuple[int, int] = WHOLE,
+) -> Manifest | None:
+    """The output's manifest, or None if this part is done and others are not."""
+    job = check_job(spec, out, with_captions, captions_from)
     if manifest := finished_manifest(out, LAYOUT):
         return manifest
-    source = read_manifest(captions_from, "shards") if captions_from else None
-    if source and captions_from:
-        claims.check_same_captions(source, settings, inputs, captions_from)
+    earlier = job.earlier
     if earlier and out.exists(MANIFEST):  # it may come from a machine that has its models elsewhere
         earlier.models = {role: _same_model_here(role, model, spec) for role, model in earlier.models.items()}
-    ledger = Ledger(out, earlier or _new_claim(spec, plan, settings, inputs, runner, source))
+    ledger = Ledger(out, earlier or job.new_claim(runner))
     stake(out, ledger.claim)
     try:
-        fetch_model("text_encoder", spec.text_encoder, ledger.claim.models["text_encoder"])
-        context = _store_plan(spec, plan, with_captions, ledger)
-        reopen_damaged(out, partial(salvage_captions, context))
-        tasks = [shard_task(context), prompt_task(ledger, plan.classes, spec.mean_prompt)]
-        if with_captions:
-            tasks.insert(0, caption_task(context))
-            tasks[1].reads = tasks[0], context.caption_units_of
-            _adopt_captions(tasks[0], source, captions_from)
-        if with_captions and tasks[0].unfinished():
-            fetch_model("captioner", spec.captioner, ledger.claim.models["captioner"])
-            if spec.select == "clip":
-                store_class_means(context, plan, runner)
-        if not run_share(runner, tasks, Part(*part)):
-            return None
-        return finish_output(ledger, tasks, plan, settings, seconds)
+        tasks = job.run_tasks(ledger, runner, Part(*part))
+        return finish_output(ledger, tasks, job.plan, job.settings, job.plan_seconds) if tasks else None
     except (UserError, OSError):
         if manifest := finished_manifest(out, LAYOUT):  # a twin finished, and cleared the work folder
             return manifest
@@ -88,26 +130,6 @@ def run_job(
 def _same_model_here(role: str, model: ModelRef, spec: Spec) -> ModelRef:
     is_elsewhere = is_local_path(model.name) and not model.name.startswith("/")
     return fetch_model(role, getattr(spec, role), model) if is_elsewhere else model
-
-
-def _new_claim(
-    spec: Spec,
-    plan: Plan,
-    settings: dict[str, Any],
-    inputs: dict[str, str],
-    runner: Runner,
-    source: Manifest | None,
-) -> Claim:
-    with_captions = "captioner" in settings
-    models = {"text_encoder": fetch_model("text_encoder", spec.text_encoder)}
-    if with_captions:
-        models["captioner"] = (
-            source.models["captioner"] if source else fetch_model("captioner", spec.captioner)
-        )
-    units = claims.choose_units(spec, plan, with_captions, runner.hardware)
-    if source:
-        units["objects"] = source.units["objects"]
-    return Claim(claims.binding_settings(settings), inputs, models, units)
 
 
 def _store_plan(spec: Spec, plan: Plan, with_captions: bool, ledger: Ledger) -> Context:
