@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.pipeline.helpers import as_options, caption_rows, coco, run, write, write_coco
+from tests.pipeline.helpers import as_options, caption_rows, coco, run, write_coco
 
 PIPELINE = str(Path(sys.executable).with_name("ovd-pipeline"))
 ROOT = Path(__file__).parents[2]
@@ -75,7 +75,7 @@ def test_make_keeps_a_path_as_it_is():
     assert subprocess.run(["sh", "-c", line], capture_output=True, text=True).stdout.splitlines()[1] == path
 
 
-def test_a_killed_run_resumes_and_stays_on_loopback(tiny, tmp_path):
+def test_a_killed_run_resumes(tiny, tmp_path):
     dataset, out = write_coco(tmp_path / "set", coco(20, objects=3)), tmp_path / "out"
     command = [PIPELINE, "captions", str(dataset), "--out", str(out), *as_options(tiny)]
     first = subprocess.Popen([*command, "--workers", "1"], stderr=subprocess.DEVNULL)
@@ -84,20 +84,29 @@ def test_a_killed_run_resumes_and_stays_on_loopback(tiny, tmp_path):
     assert first.wait() != 0 and not (out / "manifest.json").exists()
     done = {path: path.stat().st_mtime_ns for path in out.glob("captions/*.parquet")}
 
-    trace = write(tmp_path / "trace", "")
-    if has_namespaces() and shutil.which("strace"):
-        traced = (
-            f'ip link set lo up && exec strace -f --seccomp-bpf -e trace=connect,bind,sendto -o {trace} "$@"'
-        )
-        command = ["unshare", "-n", "sh", "-c", traced, "sh", *command]
-    second = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    second = call(*command[1:])
     assert second.returncode == 0 and "objects: 60" in second.stdout, second.stderr
-    addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
-    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert all(path.stat().st_mtime_ns == written for path, written in done.items())
     run(dataset, tmp_path / "undisturbed", tiny)
     assert caption_rows(out) == caption_rows(tmp_path / "undisturbed")
 
-    again = call(*command[command.index("captions") :], env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    again = call(*command[1:], env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert again.stdout == second.stdout and not re.search(r"\| +(torch|ray)$", again.stderr, re.M)
     assert call("verify", out).returncode == 0
+
+
+def test_a_local_run_stays_on_loopback(tiny, tmp_path):
+    if not (has_namespaces() and shutil.which("strace")):
+        pytest.skip("needs strace, and the right to make network namespaces")
+    trace = tmp_path / "trace"
+    traced = 'ip link set lo up && exec strace -f --seccomp-bpf -e trace=connect,bind,sendto -o "$@"'
+    command = [PIPELINE, "captions", write_coco(tmp_path / "set"), "--out", tmp_path / "out", "--workers=1"]
+    subprocess.run(
+        ["unshare", "-n", "sh", "-c", traced, "sh", trace, *command, *as_options(tiny)], check=True
+    )
+    addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert addresses and addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_version():
+    assert re.fullmatch(r"ovdkit \d+\.\d+\.\d+\n", call("--version").stdout)

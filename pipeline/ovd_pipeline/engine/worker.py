@@ -21,8 +21,9 @@ class Worker:
     stage: Stage | None = None
 
     def load(self, task: Task, hardware: Hardware) -> list[str]:
-        self.stage = None
-        gc.collect()
+        if self.stage is not None:
+            self.stage = None
+            gc.collect()  # so that the last stage's model is gone before the next one's comes
         self.task = task
         self.hardware = hardware
         with self._naming_gpu_errors():
