@@ -54,8 +54,8 @@ SMALL = [
     ("`verify`", "ovd-pipeline verify demo", "tables"),
     ("`report`", "ovd-pipeline report demo", "tables"),
     (
-        "`train finetune`, 10 steps",
-        "ovd-trainer train finetune --shards demo --out train --set steps=10",
+        "`train frozen_clip`, 10 steps",
+        "ovd-trainer train frozen_clip --shards demo --out train --set steps=10",
         "tower 20",
     ),
     ("`evaluate`", "ovd-trainer evaluate train --shards demo", "tower 5"),
@@ -140,8 +140,8 @@ def run(data: Path) -> Iterator[Result]:
         ("`verify` of those", "ovd-pipeline verify dense", "checksums dense"),
         ("`report` on those", "ovd-pipeline report dense", "json dense.json"),
         (
-            "`train finetune` on those, 10 steps",
-            "ovd-trainer train finetune --shards dense --set steps=10",
+            "`train frozen_clip` on those, 10 steps",
+            "ovd-trainer train frozen_clip --shards dense --set steps=10",
             "tower 20",
         ),
         (

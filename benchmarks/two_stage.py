@@ -87,7 +87,9 @@ def _our_step(
 
     def texts(count: int) -> Labels:
         vectors = unit(rng.normal(size=(count, TEXT_WIDTH))).astype(np.float16)
-        return Labels(rng.integers(2**62, size=count), np.arange(count) % len(shards.classes), vectors)
+        return Labels.unspelt(
+            rng.integers(2**62, size=count), np.arange(count) % len(shards.classes), vectors
+        )
 
     state.negatives.bank = texts(CLASSES - len(shards.classes))
     if captioned:  # the box images serve as the caption images too

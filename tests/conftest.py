@@ -28,6 +28,11 @@ def tiny_clip(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_owl(tmp_path_factory):
+    return tiny_models.write_tiny_owl(tmp_path_factory.mktemp("owl"))
+
+
+@pytest.fixture(scope="session")
 def tiny_captioner(tmp_path_factory):
     return tiny_models.write_tiny_captioner(tmp_path_factory.mktemp("captioner"))
 

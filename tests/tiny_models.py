@@ -81,3 +81,31 @@ def write_tiny_captioner(folder: Path) -> str:
     model.generation_config.eos_token_id = 0
     model.save_pretrained(folder)
     return str(folder)
+
+
+def write_tiny_owl(folder: Path, kind: str = "owlvit", seed: int = 0) -> str:
+    """A detector for images of 96 pixels, whose tokenizer spells every word letter by letter."""
+    import transformers as hf
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+    tokenizer = hf.CLIPTokenizer(vocab={token: row for row, token in enumerate(tokens)}, merges=[])
+    tokenizer.save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    ends = {"bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1}
+    name = {"owlvit": "OwlViT", "owlv2": "Owlv2"}[kind]
+    config = getattr(hf, f"{name}Config")(
+        vision_config=sizes | {"image_size": 96, "patch_size": 16},
+        text_config=sizes | ends | {"vocab_size": len(tokens), "max_position_embeddings": 32},
+        projection_dim=64,
+    )
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(seed)
+        model = getattr(hf, f"{name}ForObjectDetection")(config)
+        heads = (module for key, module in model.named_modules() if "_head." in key)
+        for layer in (each for each in heads if isinstance(each, torch.nn.Linear)):
+            layer.reset_parameters()  # transformers' own start gives boxes and logits that are all saturated
+        model.class_head.logit_shift.bias.fill_(-2)
+    model.save_pretrained(folder)
+    return str(folder)

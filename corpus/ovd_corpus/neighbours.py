@@ -1,17 +1,15 @@
 """Searching a corpus with plain NumPy: the open-corpus classifier (OCC), and the cluster of a word."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ovd_corpus.encoders import Encoder
 from ovd_corpus.names import concept_texts
 from ovd_corpus.vectors import unit
 from ovd_manifests.corpus import Corpus
 from ovd_manifests.errors import UserError
-
-if TYPE_CHECKING:
-    from ovd_corpus.text_encoder import TextEncoder
 
 BLOCK = 1 << 24  # similarities held at a time
 
@@ -33,7 +31,7 @@ class OpenClassifier(NamedTuple):
 
 def open_classifier(
     corpus: Corpus,
-    encoder: "TextEncoder",
+    encoder: Encoder,
     names: Sequence[str],
     own: np.ndarray | None = None,
     k: int = 10,

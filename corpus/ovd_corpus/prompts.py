@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from open_clip import OPENAI_IMAGENET_TEMPLATES
 
-from ovd_corpus.text_encoder import TextEncoder
+from ovd_corpus.encoders import Encoder
 from ovd_corpus.vectors import unit
 
 BEST_TEMPLATES = (
@@ -21,7 +21,7 @@ ALL_TEMPLATES = tuple(template("{}") for template in OPENAI_IMAGENET_TEMPLATES)
 
 
 def embed_prompts(
-    encoder: TextEncoder, names: Sequence[str], templates: Sequence[str] = BEST_TEMPLATES
+    encoder: Encoder, names: Sequence[str], templates: Sequence[str] = BEST_TEMPLATES
 ) -> np.ndarray:
     """Unit vectors, float32 [names, templates, width]."""
     embeddings = encoder.encode([template.format(name) for name in names for template in templates])
@@ -29,7 +29,7 @@ def embed_prompts(
 
 
 def embed_mean_prompt(
-    encoder: TextEncoder, names: Sequence[str], templates: Sequence[str] = ALL_TEMPLATES
+    encoder: Encoder, names: Sequence[str], templates: Sequence[str] = ALL_TEMPLATES
 ) -> np.ndarray:
     """CLIP's ensemble: the mean over templates, scaled back to unit length. float32 [names, width]."""
     return unit(embed_prompts(encoder, names, templates).mean(axis=1))

@@ -15,6 +15,7 @@ from open_clip.transformer import TextTransformer
 from safetensors import safe_open
 
 from ovd_corpus.clip_files import WEIGHTS, clip_config, clip_folder
+from ovd_corpus.encoders import Encoder
 from ovd_corpus.hardware import Precision, choose_dtype, default_device
 
 ROW_LENGTH = 96  # longer rows share more and waste less, but attention grows with the square
@@ -27,12 +28,11 @@ class Row(NamedTuple):
     ends: list[int]  # where each text's last token is
 
 
-class TextEncoder:
+class TextEncoder(Encoder):
     def __init__(self, tower: TextTransformer) -> None:
         self.tower = tower.eval().requires_grad_(False)
         self.tokenizer = SimpleTokenizer()
-        self.width: int = tower.output_dim
-        self.truncated = 0  # distinct texts so far that were longer than the tower's context
+        self.width = tower.output_dim
 
     @classmethod
     def load(
@@ -63,7 +63,6 @@ class TextEncoder:
         return cls(tower)
 
     def encode(self, texts: Sequence[str]) -> np.ndarray:
-        """Unit vectors, float32 [texts, width]."""
         tokens = {text: self._tokenize(text) for text in set(texts)}
         sequences = sorted(set(tokens.values()))
         rows = list(pack(sequences, max(ROW_LENGTH, self.tower.context_length)))
@@ -75,11 +74,6 @@ class TextEncoder:
         )
         position = {sequence: index for index, sequence in enumerate(sequences)}
         return embeddings.cpu().numpy()[[position[tokens[text]] for text in texts]]
-
-    def encode_groups(self, groups: Sequence[Sequence[str]]) -> list[np.ndarray]:
-        """An array for each group of texts, all embedded together."""
-        embeddings = self.encode([text for group in groups for text in group])
-        return np.split(embeddings, np.cumsum([len(group) for group in groups])[:-1])
 
     def _tokenize(self, text: str) -> tuple[int, ...]:
         body, room = self.tokenizer.encode(text), self.tower.context_length - 2

@@ -46,7 +46,7 @@ def open_recipe(kind, *overrides):
     if kind == "frozen_clip":
         own = ["text_encoder=null", "model={width: 32, head_width: 32}", "nce.weight=0.2"]
         tower = "model.backbone={name: clip-small, frozen_stages: 4}"
-        return load_recipe("finetune", [*_SHARED, *_TWO_STAGE, *own, tower, *overrides])
+        return load_recipe("frozen_clip", [*_SHARED, *_TWO_STAGE, *own, tower, *overrides])
     return load_recipe(f"demo_{kind}", [*_SHARED, *_TWO_STAGE, *overrides])
 
 

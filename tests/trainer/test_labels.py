@@ -87,7 +87,7 @@ def test_shards_that_lack_the_recipes_labels_are_refused(tmp_path, settings, mes
 def labels_of(keys):
     """A text's class is its key modulo 4, and its embedding repeats the key."""
     keys = np.array(keys, np.int64)
-    return Labels(keys, keys % 4, np.repeat(keys[:, None], WIDTH, axis=1).astype(np.float16))
+    return Labels.unspelt(keys, keys % 4, np.repeat(keys[:, None], WIDTH, axis=1).astype(np.float16))
 
 
 def batch_of(labels):

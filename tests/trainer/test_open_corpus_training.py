@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from ovd_trainer.inference.queries import load_encoder
 from PIL import Image
 
 from benchmarks.ablation import FIGURES, bootstrap
@@ -23,7 +24,6 @@ from ovd_trainer import Detector
 from ovd_trainer.checkpoint import Checkpoint
 from ovd_trainer.data.labels import Labels
 from ovd_trainer.evaluation.objectness import Tally, summarise
-from ovd_trainer.inference.queries import load_encoder
 from ovd_trainer.models.base import Proposals
 from ovd_trainer.recipe import DetrSettings, load_recipe
 from ovd_trainer.training.loop import train
@@ -214,7 +214,7 @@ def test_fine_tuning_may_add_goat_but_not_drop_it(inputs, runs, tmp_path):
         open_state(open_recipe("faster_rcnn", *OFF), shards, Store(tmp_path), str(runs / "faster_rcnn"), CPU)
 
 
-def test_the_finetune_recipe_from_the_command_line(command, inputs, small_clip):
+def test_the_frozen_clip_recipe_from_the_command_line(command, inputs, small_clip):
     small = ["text_encoder=null", "steps=1", "model.backbone.pretrained=false", "augment.short_sides=[64]"]
     small += [
         "test.short_side=64",
@@ -232,7 +232,9 @@ def test_the_finetune_recipe_from_the_command_line(command, inputs, small_clip):
         "--out",
         "run",
     ]
-    assert command("train", "finetune", *options, *(part for each in small for part in ("--set", each))) == 0
+    assert (
+        command("train", "frozen_clip", *options, *(part for each in small for part in ("--set", each))) == 0
+    )
     assert int(Checkpoint("run").tensors("model")["zero_shot.is_trained"].sum()) == sum(
         bool(each.object_count) for each in shards.classes
     )

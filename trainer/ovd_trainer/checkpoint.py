@@ -17,19 +17,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ovd_corpus.clip_files import same_encoder
+from ovd_corpus.clip_files import clip_reference, same_encoder
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import FORMAT_VERSION, ModelRef, check_version
 from ovd_manifests.settings import as_plain
 from ovd_manifests.store import Store
 from ovd_trainer.data.loader import Position
 from ovd_trainer.history import History
-from ovd_trainer.models import build_model
+from ovd_trainer.models import build_model, text_side
 from ovd_trainer.models.base import DetectionModel
+from ovd_trainer.models.text import Lesson, TextSide
 from ovd_trainer.recipe import Recipe, resolve_recipe
 
 FOLDER = "checkpoints"
 NAMES = rf"{FOLDER}/step-\d{{8,}}\.safetensors"
+BEST = f"{FOLDER}/best.safetensors"
 HEADER_KEY = "ovdkit"
 CHECKSUM = "checksum"  # a key of the header, which ovdkit 0.2 did not write
 Groups = dict[str, dict[str, Tensor]]  # tensors are stored as "group/name"
@@ -37,6 +39,12 @@ Groups = dict[str, dict[str, Tensor]]  # tensors are stored as "group/name"
 
 class DamagedCheckpoint(UserError):
     pass
+
+
+class Validation(msgspec.Struct):
+    shards: int  # their fingerprint
+    step: int
+    precision: float  # AP
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -52,6 +60,8 @@ class Header(msgspec.Struct, kw_only=True):
     class_names: list[str]  # all that had boxes, in this run or the ones it was started from
     caption_position: Position | None = None
     other_inputs: dict[str, int] = {}  # a fingerprint of the corpus and of the caption shards, by option
+    lessons: list[Lesson] = []  # what each run has taught a pretrained detector
+    validation: Validation | None = None  # of the best checkpoint
 
 
 def saved_names(run: Store) -> list[str]:
@@ -68,9 +78,11 @@ def write_checkpoint(run: Store, header: Header, groups: Groups, keep: int) -> N
     }
     values = as_plain(header)
     values[CHECKSUM] = _checksum(values, sorted(tensors.items()))
-    name = f"{FOLDER}/step-{header.step:08d}.safetensors"
+    name = BEST if header.validation else f"{FOLDER}/step-{header.step:08d}.safetensors"
     with run.create(name) as file:
         file.write(safetensors.torch.save(tensors, {HEADER_KEY: msgspec.json.encode(values).decode()}))
+    if name == BEST:
+        return
     # A later one is there only if it was damaged. It is replaced when the run gets that far.
     for older in [each for each in saved_names(run) if each <= name][:-keep]:
         run.remove(older)
@@ -94,10 +106,12 @@ def _checksum(header: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> 
 
 
 class Checkpoint:
-    """A checkpoint file, or the latest whole one in a run's folder."""
+    """A checkpoint file, or a run's folder: its best if it keeps one, and otherwise its latest whole one."""
 
-    def __init__(self, url: str | os.PathLike[str]) -> None:
+    def __init__(self, url: str | os.PathLike[str], latest: bool = False) -> None:
         store, names = _locate(os.fspath(url))
+        if not latest and re.fullmatch(NAMES, names[-1]) and store.is_file(BEST):
+            names.append(BEST)
         damage: list[DamagedCheckpoint] = []
         for name in reversed(names):
             try:
@@ -122,20 +136,29 @@ class Checkpoint:
     def history(self) -> History:
         return History(set(self.tensors("history")["images"].tolist()), set(self.header.class_names))
 
-    def model(self, recipe: Recipe, may_add_goat: bool = False) -> DetectionModel:
-        """The recipe's model with these weights, which must fit it exactly. A new run may add GOAT."""
-        model = build_model(recipe, self.header.text_width)
-        weights = self.tensors("model")
-        if may_add_goat:
-            weights = {key: new for key, new in model.state_dict().items() if "goat." in key} | weights
-        wanted = {(key, tensor.shape) for key, tensor in model.state_dict().items()}
+    def text(self, recipe: Recipe, moved_to: str | None = None) -> TextSide:
+        """`moved_to` says where the text encoder is, if its folder has moved."""
+        encoder = self.header.text_encoder
+        if moved_to is not None:
+            encoder = clip_reference(moved_to)
+            self.check_encoder(encoder, "--text-encoder")
+        return text_side(recipe, encoder, self.header.lessons)
+
+    def model(self, recipe: Recipe, text: TextSide | None = None) -> DetectionModel:
+        """The recipe's model with these weights."""
+        model = build_model(recipe, self.header.text_width, text or self.text(recipe))
+        self.load_into(model, self.tensors("model"))
+        return model
+
+    def load_into(self, model: DetectionModel, weights: dict[str, Tensor]) -> None:
+        """They must fit it exactly."""
+        wanted = {(key, tensor.shape) for key, tensor in model.stored_weights().items()}
         stored = {(key, tensor.shape) for key, tensor in weights.items()}
         if unfit := sorted({key for key, _ in wanted ^ stored}):
             raise UserError(
                 f"{self.url} does not fit the `model` settings: {len(unfit)} tensors differ, like {unfit[0]}"
             )
-        model.load_state_dict(weights)
-        return model
+        model.load_state_dict(weights, strict=False)
 
     def check_encoder(self, other: ModelRef, whose: str) -> None:
         if not same_encoder(own := self.header.text_encoder, other):

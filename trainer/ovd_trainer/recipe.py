@@ -1,13 +1,19 @@
 """Every setting of a training run. The defaults are those of Pseudo Caption Labels (PCL)."""
 
+import math
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from ovd_manifests.settings import Settings, find_yaml, merge, read_yaml, resolve
 
 DEFAULT_THRESHOLD = 0.3  # the lowest score that `detect` reports
+# A run that sizes itself shows this many images, times the square root of the number that there are.
+VISITS_PER_ROOT = 240
+LEAST_EPOCHS = 4
+VALIDATIONS = 4
 
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
@@ -94,6 +100,24 @@ class CenterNet2Settings(TwoStageSettings, frozen=True, tag_field="kind", tag="c
     masks: bool = True
 
 
+class OwlSettings(Settings, frozen=True, tag_field="kind", tag="owl"):
+    pretrained: str = "google/owlvit-base-patch32"  # an OWL-ViT or OWLv2: a repository or a folder
+    tune: Literal["added", "class_head", "whole"] = "added"  # what learns besides the added heads
+    keep_padding: bool = False  # compute the grey that fills the image up to a square, too
+    width: Width = 256
+    blocks: Count = 1
+    dropout: Rate = 0.1
+    crop_width: Width = 32
+    crops: Positive = 32  # of each training image
+    turns: Literal[1, 2, 4, 8] = 8  # the ways in which those are flipped and transposed
+    crop_share: Share = 0.5  # of a score, in a geometric mean with the patch head's
+    score_floor: Rate = 0.03  # of the patch head, for a box to be looked at again
+    nms: Overlap = 0.6
+    class_weight: Weight = 2.0
+    l1_weight: Weight = 5.0
+    giou_weight: Weight = 2.0
+
+
 class AugmentSettings(Settings, frozen=True):
     flip: Share = 0.5
     short_sides: Annotated[tuple[Side, ...], Meta(min_length=1)] = tuple(range(480, 801, 32))
@@ -101,6 +125,7 @@ class AugmentSettings(Settings, frozen=True):
     crop: Share = 0.5  # how often an image is cropped before it is resized
     zoom: Share = 0.0  # how often the view is instead a close-up of one object, likelier of a rare class
     jitter: tuple[Scale, Scale] | None = None  # instead: large-scale jitter within a square of max_side
+    kept_views: Count = 0  # about how many different views the whole dataset has, so that caching pays
 
 
 class DataSettings(Settings, frozen=True):
@@ -111,6 +136,7 @@ class DataSettings(Settings, frozen=True):
 class LabelSettings(Settings, frozen=True):
     captions: Count = 16
     prompts: Count = 4
+    descriptions: Count = 0  # and, if there are any, the object's negatives count against it
     keep: Positive | None = None  # each object keeps only this many of those labels
     mean_prompt: bool = False  # instead: the mean embedding of CLIP's 80 templates
     ensemble_prompts: bool = False  # the unit mean of the seven templates is a class's only prompt
@@ -201,15 +227,17 @@ class ExecutionSettings(Settings, frozen=True):
     log_every: Positive = 20
     checkpoint_every: Positive = 1000
     keep_checkpoints: Positive = 2
-    evaluate_every: Positive = 5000
+    evaluate_every: Count = 5000  # 0: after each quarter of the run
+    cache_megabytes: Count = 4096  # for a frozen tower's features, on a CPU
 
 
 class Recipe(Settings, frozen=True):
     text_encoder: str | None = None  # which one the shards must have; any, if null
     seed: Count = 0
-    steps: Positive = 80_000
+    steps: Count = 80_000  # 0: as many as suit the dataset
     batch: Positive = 128  # images in an optimiser step, on any number of devices
-    model: DetrSettings | FasterRcnnSettings | CenterNet2Settings | FrozenClipSettings = field(
+    keep_best: bool = False  # the run's folder stands for the checkpoint that validated best
+    model: DetrSettings | FasterRcnnSettings | CenterNet2Settings | FrozenClipSettings | OwlSettings = field(
         default_factory=DetrSettings
     )
     backbone_weights: str | None = None  # a local file, instead of the published weights
@@ -227,10 +255,21 @@ class Recipe(Settings, frozen=True):
     run: ExecutionSettings = field(default_factory=ExecutionSettings)
 
     def __post_init__(self) -> None:
-        if self.alignment.batch and isinstance(self.model, DetrSettings):
-            raise ValueError("`alignment.batch` needs a two-stage model, which deformable_detr is not")
+        if self.alignment.batch and not isinstance(self.model, TwoStageSettings):
+            raise ValueError(
+                "`alignment.batch` needs a two-stage model, which deformable_detr and owl are not"
+            )
+        if isinstance(self.model, OwlSettings) and (self.negatives.bank_size or self.backbone_weights):
+            raise ValueError("owl takes no `backbone_weights`, and needs `negatives.bank_size: 0`")
         if self.nce.weight and not self.alignment.batch:
             raise ValueError("`nce.weight` acts on caption images, so it needs `alignment.batch`")
+
+    def sized_for(self, images: int) -> "Recipe":
+        """With the lengths that were left to the size of the dataset."""
+        visits = max(VISITS_PER_ROOT * math.sqrt(images), LEAST_EPOCHS * images)
+        steps = self.steps or VALIDATIONS * math.ceil(visits / self.batch / VALIDATIONS)
+        evaluate_every = self.run.evaluate_every or math.ceil(steps / VALIDATIONS)
+        return replace(self, steps=steps, run=replace(self.run, evaluate_every=evaluate_every))
 
     @property
     def training_micro_batch(self) -> int:

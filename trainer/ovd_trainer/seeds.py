@@ -4,7 +4,7 @@ import hashlib
 import random
 
 
-def fingerprint(data: bytes) -> int:
+def fingerprint(data: bytes | memoryview) -> int:
     """A 63-bit digest, which fits a signed integer array."""
     return int.from_bytes(hashlib.sha256(data).digest()[:8]) >> 1
 

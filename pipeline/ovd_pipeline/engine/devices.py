@@ -4,8 +4,9 @@ import os
 
 import torch
 
+from ovd_corpus.encoders import Encoder
 from ovd_corpus.hardware import check_gpu, default_device
-from ovd_corpus.text_encoder import TextEncoder
+from ovd_corpus.loading import load_encoder
 from ovd_manifests.manifest import ModelRef
 from ovd_pipeline.engine.task import Hardware
 
@@ -18,5 +19,5 @@ def worker_device(hardware: Hardware) -> torch.device:
     return default_device() if hardware.gpus or os.environ.get("OVD_DEVICE") else torch.device("cpu")
 
 
-def load_text_encoder(model: ModelRef, hardware: Hardware) -> TextEncoder:
-    return TextEncoder.load(model.name, model.revision, worker_device(hardware))
+def load_text_encoder(model: ModelRef, hardware: Hardware) -> Encoder:
+    return load_encoder(model.name, model.revision, worker_device(hardware))

@@ -53,20 +53,22 @@ def _evaluation(
     checkpoint: str, shards: str, out: str | None, text_encoder: str | None, overrides: list[str] | None
 ) -> Iterator[tuple["Evaluator", "DetectionModel", "History", Store]]:
     read_manifest(Store(shards), "shards")
-    from ovd_trainer.checkpoint import Checkpoint
     from ovd_trainer.data.shard_set import ShardSet
     from ovd_trainer.distributed import join_ranks
-    from ovd_trainer.evaluation.evaluator import Evaluator, class_texts
-    from ovd_trainer.inference.detector import locate_encoder
+    from ovd_trainer.evaluation.evaluator import Evaluator
+    from ovd_trainer.pretrained import open_model
 
-    saved = Checkpoint(checkpoint)
+    saved = open_model(checkpoint)
     validation = ShardSet(shards)
     recipe = saved.recipe(overrides)
-    encoder = locate_encoder(saved, text_encoder)
+    text = saved.text(recipe, text_encoder)
     run_folder = saved.url.rpartition("/checkpoints/")[0]
     store = Store(out or default_out("eval", run_folder, checkpoint.removesuffix(".safetensors"), shards))
     with join_ranks() as ranks:
-        evaluator = Evaluator(
-            validation, ranks.on_first(lambda: class_texts(validation, encoder)), recipe, ranks
+        evaluator = Evaluator(validation, text, recipe, ranks)
+        yield (
+            evaluator,
+            saved.model(recipe, text).requires_grad_(False).to(ranks.device),
+            saved.history(),
+            store,
         )
-        yield evaluator, saved.model(recipe).to(ranks.device), saved.history(), store

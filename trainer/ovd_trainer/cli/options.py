@@ -8,7 +8,12 @@ from typer import Argument, Option
 from ovd_manifests.store import Store
 
 RecipeName = Annotated[str, Argument(help="A bundled recipe's name, or a YAML file.")]
-CheckpointPath = Annotated[str, Argument(help="A checkpoint, or a training run's folder for its latest.")]
+CheckpointPath = Annotated[
+    str,
+    Argument(
+        help="A training run's folder, a checkpoint, or a published OWL such as google/owlvit-base-patch32."
+    ),
+]
 Shards = Annotated[str, Option(metavar="DIR", help="An output of ovd-pipeline.")]
 MovedEncoder = Annotated[
     str | None, Option(metavar="DIR", help="Where the checkpoint's text encoder is, if its folder has moved.")

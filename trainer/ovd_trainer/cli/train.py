@@ -38,6 +38,7 @@ def train(
 
     store = Store(out or default_out("train", Path(recipe).stem, shards))
     training = ShardSet(shards)
+    settings = settings.sized_for(training.images)
     validation = ShardSet(val_shards) if val_shards else None
     others = OtherInputs(
         ShardSet(caption_shards) if caption_shards else None, Corpus(Store(corpus)) if corpus else None

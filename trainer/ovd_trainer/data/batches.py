@@ -1,14 +1,14 @@
 """Visits to images, and the padded tensors that a detector takes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ovd_manifests.records import ImageRecord
+from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_trainer.data.labels import Labels
 from ovd_trainer.data.masks import MASK_SIDE, mask_in_box
 from ovd_trainer.data.views import View, decode
@@ -26,6 +26,7 @@ class Visit(NamedTuple):
     objects: list[int]  # those of the record that are trained on: not crowds, and in view
     boxes: np.ndarray
     labels: Labels
+    denied: Labels | None = None  # texts that are false of some of those objects
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Tensors:
         return self._change(Tensor.pin_memory)
 
     def _change(self, change: Callable[[Tensor], Tensor]) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
         tensors = {name: change(value) for name, value in values.items() if isinstance(value, Tensor)}
         groups = {name: value._change(change) for name, value in values.items() if isinstance(value, Tensors)}
         return replace(self, **tensors, **groups)
@@ -62,6 +63,8 @@ class Batch(Tensors):
     cropped_away: int  # objects that the augmentation put out of view
     masks: Tensor | None = None  # uint8 [images, most objects, side, side]: each within its box, 0 to 255
     has_mask: Tensor | None = None  # bool [images, most objects]
+    objects: list[list[ObjectRecord]] = field(default_factory=list)  # for each image
+    denied: list[Labels] = field(default_factory=list)  # for each image, if the recipe trains on negatives
 
     @property
     def without_masks(self) -> int:
@@ -83,16 +86,19 @@ def collate(visits: Sequence[Visit], with_masks: bool = False) -> Batch:
     for padded, visit in zip(boxes, visits, strict=True):
         padded[: len(visit.boxes)] = visit.boxes
     masks, has_mask = _pad_masks(visits, boxes.shape[1]) if with_masks else (None, None)
+    objects = [[visit.record.objects[number] for number in visit.objects] for visit in visits]
     return Batch(
         images=pad_images([visit.view.render(decode(visit.image, visit.record)) for visit in visits]),
         boxes=torch.from_numpy(boxes),
         counts=counts,
         labels=[visit.labels for visit in visits],
-        classes=[[visit.record.objects[number].classes for number in visit.objects] for visit in visits],
+        classes=[[item.classes for item in items] for items in objects],
         fingerprints=[each for visit in visits for each in image_fingerprints(visit.image, visit.record)],
         cropped_away=sum(not item.crowd for visit in visits for item in visit.record.objects) - sum(counts),
         masks=masks,
         has_mask=has_mask,
+        objects=objects,
+        denied=[visit.denied for visit in visits if visit.denied is not None],
     )
 
 

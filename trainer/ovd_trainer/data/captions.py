@@ -13,7 +13,7 @@ from ovd_corpus.neighbours import nearest_clusters
 from ovd_manifests.errors import UserError
 from ovd_manifests.shards import Sample
 from ovd_trainer.data.batches import Tensors
-from ovd_trainer.data.labels import Labels, unit_means
+from ovd_trainer.data.labels import Labels, LabelSource, unit_means
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.seeds import stable_hash
@@ -40,7 +40,7 @@ class CaptionTexts(Tensors):
     weights: dict[str, float]  # of each loss, already divided by the step's caption images
 
 
-class Captions:
+class Captions(LabelSource):
     def __init__(self, shards: ShardSet, recipe: Recipe, centroids: np.ndarray | None) -> None:
         if not shards.manifest.counts.get("image_captions"):
             raise UserError(
@@ -67,7 +67,7 @@ class Captions:
         captions = sample.record.captions
         concepts = sample.record.concepts
         number = rng.randrange(len(captions))
-        return Labels(
+        return Labels.unspelt(
             np.array([stable_hash(captions[number]), *concepts], np.int64),
             np.array([CAPTION, *concepts], np.int64),
             np.concatenate([sample.embeddings[None, number - len(captions)], self.words[concepts]]),

@@ -32,6 +32,7 @@ class Vocabulary(Tensors):
     step_counts: Tensor | None = None  # the step's total of what the detector's `count` gives
     open_embeddings: Tensor | None = None  # OCC: `embeddings`, moved towards their classes' neighbours
     open_weight: float = 0.0
+    texts: Sequence[str] = ()  # as in `Labels`
 
 
 class Negatives:
@@ -65,10 +66,17 @@ class Negatives:
         vocabularies = []
         for images, batch in zip(places, batches.values(), strict=True):
             columns = columns_of(*sorted({image // size for image in images}))
-            active = np.stack([np.isin(columns.keys, groups[image // size].keys) for image in images])
+            counted_keys = [groups[image // size].keys for image in images]
+            if batch.denied:  # these count for their own image only
+                columns = Labels.join([columns, *batch.denied]).distinct()
+                counted_keys = list(map(np.union1d, counted_keys, (each.keys for each in batch.denied)))
+            active = np.stack([np.isin(columns.keys, keys) for keys in counted_keys])
             arrays = columns.embeddings, columns.classes, active, *self._place_objects(batch, columns)
             embeddings, classes, counted, own, spared = map(torch.from_numpy, arrays)
-            vocabularies.append(Vocabulary(embeddings, classes, counted, own, spared, objects, len(targets)))
+            texts = columns.texts.tolist()
+            vocabularies.append(
+                Vocabulary(embeddings, classes, counted, own, spared, objects, len(targets), texts=texts)
+            )
         return vocabularies
 
     def turn_bank(self, step: int, targets: Sequence[Labels]) -> None:
@@ -108,4 +116,7 @@ class Negatives:
                 for number, classes in enumerate(objects):
                     for class_row in classes:
                         spared[image, number] |= columns.classes == class_row
+        for image, items in enumerate(batch.objects if batch.denied else ()):
+            for number, item in enumerate(items):
+                spared[image, number] &= ~np.isin(columns.keys, list(map(stable_hash, item.negatives)))
         return targets, spared

@@ -19,11 +19,12 @@ from ovd_manifests.shards import Sample
 from ovd_trainer.data.batches import PAD_MULTIPLE, Visit
 from ovd_trainer.data.labels import LabelSource
 from ovd_trainer.data.shard_set import ShardSet
-from ovd_trainer.data.views import View, close_up, random_view
+from ovd_trainer.data.views import View, close_up, plain_view, random_view
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.seeds import seeded
 
 MAX_CHUNK = 1024  # visits
+WHOLE_VIEWS = (False, True)  # an image's first kept views show all of it: as it is, and flipped
 RARITY_POWER = 0.7  # how much close-ups favour the objects of rare classes
 
 
@@ -110,10 +111,17 @@ class Streams:
         in_view = np.flatnonzero(view.shows(boxes)).tolist()
         objects = [number for number in in_view if not record.objects[number].crowd]
         labels = self.labeller.draw(sample, objects, rng)
-        return Visit(sample.image, record, view, objects, view.move_boxes(boxes[objects]), labels)
+        denied = self.labeller.denied(sample, objects)
+        return Visit(sample.image, record, view, objects, view.move_boxes(boxes[objects]), labels, denied)
 
     def _view(self, record: ImageRecord, rng: random.Random) -> View:
         augment = self.recipe.augment
+        if augment.kept_views:
+            number = rng.randrange(max(len(WHOLE_VIEWS), round(augment.kept_views / self.shards.images)))
+            if number < len(WHOLE_VIEWS):
+                whole = plain_view(record.width, record.height, max(augment.short_sides), augment.max_side)
+                return whole._replace(flip=WHOLE_VIEWS[number] and augment.flip > 0)
+            rng = seeded("kept view", record.id, number)
         objects = [item for item in record.objects if not item.crowd]
         if not (augment.zoom and objects and rng.random() < augment.zoom):
             return random_view(record.width, record.height, augment, rng)

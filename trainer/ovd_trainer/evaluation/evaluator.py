@@ -11,9 +11,8 @@ import torch
 from msgspec.structs import replace
 from tqdm import tqdm
 
-from ovd_corpus.clip_files import same_encoder
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import ModelRef, json_bytes
+from ovd_manifests.manifest import json_bytes
 from ovd_manifests.ownership.results import Results
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.shards import Sample
@@ -23,12 +22,13 @@ from ovd_trainer.data.masks import fully_masked, holds_masks
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.views import View, decode, plain_view
 from ovd_trainer.distributed import Ranks
+from ovd_trainer.evaluation.fg_ovd import ask_in_groups
 from ovd_trainer.evaluation.files import METRICS, RESULTS
 from ovd_trainer.evaluation.metrics import Figures, Outcome, results_json, score
 from ovd_trainer.history import History, image_fingerprints
-from ovd_trainer.inference.finding import find
-from ovd_trainer.inference.queries import embed_names, ensemble, load_encoder
+from ovd_trainer.inference.finding import Found, find
 from ovd_trainer.models.base import DetectionModel
+from ovd_trainer.models.text import TextSide
 from ovd_trainer.recipe import Recipe
 
 LVIS_DETECTIONS = 300  # in each image, by the benchmark's rules
@@ -41,23 +41,16 @@ class _Batch(NamedTuple):
     fingerprints: list[list[int]]
 
 
-def class_texts(shards: ShardSet, encoder: ModelRef) -> np.ndarray:
-    """The classes' mean prompts under this encoder. Shards made with the same one already hold them."""
-    if not shards.classes:
-        raise UserError(f"{shards.url} has no classes to evaluate")
-    if same_encoder(encoder, shards.text_encoder):
-        return np.asarray(shards.prompts().mean(axis=1, dtype=np.float32))
-    return embed_names(load_encoder(encoder), [each.name for each in shards.classes])
-
-
 class Evaluator:
-    def __init__(self, shards: ShardSet, texts: np.ndarray, recipe: Recipe, ranks: Ranks) -> None:
+    def __init__(self, shards: ShardSet, text: TextSide, recipe: Recipe, ranks: Ranks) -> None:
+        if not shards.classes:
+            raise UserError(f"{shards.url} has no classes to evaluate")
         if shards.manifest.benchmark == "lvis":
             recipe = replace(recipe, test=replace(recipe.test, detections=LVIS_DETECTIONS))
         self.shards = shards
         self.recipe = recipe
         self.ranks = ranks
-        self.texts = ensemble(texts, recipe.test, ranks.device)
+        self.texts = ranks.on_first(lambda: text.class_queries(shards)).to(ranks.device)
         self.masks = recipe.has_masks and holds_masks(shards)
 
     def run(self, model: DetectionModel, history: History, out: Results) -> dict[str, float]:
@@ -70,10 +63,22 @@ class Evaluator:
 
     def _detect(self, model: DetectionModel, history: History) -> Iterator[tuple[Outcome, bool]]:
         for images, records, fingerprints in self.batches():
-            sizes = [(record.width, record.height) for record in records]
-            masks = self.masks and any(map(fully_masked, records))
-            outcomes = map(Outcome, records, find(model, images, sizes, self.texts, self.recipe, masks))
+            outcomes = self._outcomes(model, images, records)
             yield from zip(outcomes, map(history.saw_image, fingerprints), strict=True)
+
+    def _outcomes(self, model: DetectionModel, images: Images, records: list[ImageRecord]) -> list[Outcome]:
+        sizes = [(record.width, record.height) for record in records]
+        if self.shards.manifest.benchmark != "fg_ovd":
+            masks = self.masks and any(map(fully_masked, records))
+            return list(map(Outcome, records, find(model, images, sizes, self.texts, self.recipe, masks)))
+
+        def ask(image: int, rows: list[int]) -> Found:
+            alone = Images(images.pixels[image, None], images.sizes[image, None])
+            return find(model, alone, [sizes[image]], self.texts[rows], self.recipe)[0]
+
+        return [
+            Outcome(each, *ask_in_groups(each, partial(ask, image))) for image, each in enumerate(records)
+        ]
 
     def batches(self) -> Iterator[_Batch]:
         """This rank's share of the images."""
@@ -122,7 +127,11 @@ class Evaluator:
 
 
 def _headline(figures: Figures) -> str:
-    shown = {name: value for name, value in figures.items() if name.startswith("AP") and value is not None}
+    shown = {
+        name: value
+        for name, value in figures.items()
+        if name.startswith(("AP", "top1")) and value is not None
+    }
     return "  ".join(f"{name} {value:.4f}" for name, value in shown.items())
 
 

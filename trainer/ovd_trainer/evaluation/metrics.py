@@ -21,6 +21,7 @@ SCORE_DECIMALS = 6
 class Outcome(NamedTuple):
     record: ImageRecord
     found: Found  # its queries are rows of the classes
+    top_hits: Sequence[bool] = ()  # FG-OVD: for each true text, whether the best detection was right
 
 
 def score(
@@ -31,6 +32,8 @@ def score(
     ids = source_ids([outcome.record.id for outcome in outcomes])
     outcomes = [outcomes[row] for row in sorted(range(len(ids)), key=ids.__getitem__)]
     figures, listed = _score_kind(outcomes, classes, benchmark, "bbox")
+    if benchmark == "fg_ovd":
+        figures["top1"] = float(np.mean([hit for outcome in outcomes for hit in outcome.top_hits] or [0]))
     metrics: dict[str, Any] = {"bbox": figures, "per_class": listed}
     masked = [each for each in outcomes if each.found.masks is not None and fully_masked(each.record)]
     if any(each.record.objects for each in masked):
@@ -74,7 +77,7 @@ def _score_kind(
 def _box_rows(outcomes: Sequence[Outcome]) -> np.ndarray:
     rows = [
         np.column_stack([np.full(len(found.scores), image), *_rounded(found), found.queries + 1])
-        for image, (_, found) in enumerate(outcomes, 1)
+        for image, (_, found, _) in enumerate(outcomes, 1)
     ]
     return np.concatenate(rows)
 
@@ -83,7 +86,7 @@ def _mask_rows(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
     """With no boxes, so that a detection's size is its mask's."""
     return [
         {"image_id": image, "category_id": query + 1, "segmentation": mask, "score": value}
-        for image, (_, found) in enumerate(outcomes, 1)
+        for image, (_, found, _) in enumerate(outcomes, 1)
         for query, mask, value in zip(
             found.queries.tolist(), found.masks or (), _rounded(found)[1].tolist(), strict=True
         )
@@ -95,7 +98,9 @@ def results_json(outcomes: Sequence[Outcome], classes: Sequence[ClassRecord]) ->
     class_ids = source_ids([each.id for each in classes])
     separator = b""
     yield b"["
-    for image_id, (_, found) in zip(source_ids([each.record.id for each in outcomes]), outcomes, strict=True):
+    for image_id, (_, found, _) in zip(
+        source_ids([each.record.id for each in outcomes]), outcomes, strict=True
+    ):
         boxes, scores = _rounded(found)
         rows = [
             {"image_id": image_id, "category_id": class_ids[query], "bbox": box, "score": value}

@@ -8,18 +8,15 @@ from typing import NamedTuple
 from PIL import Image
 from torch import Tensor
 
-from ovd_corpus.clip_files import clip_reference
 from ovd_corpus.hardware import default_device
 from ovd_manifests.drawing import draw_boxes
 from ovd_manifests.errors import UserError
 from ovd_manifests.images import ImageError, decode_upright
-from ovd_manifests.manifest import ModelRef
 from ovd_manifests.records import Box
-from ovd_trainer.checkpoint import Checkpoint
 from ovd_trainer.data.batches import pad_images
 from ovd_trainer.data.views import plain_view
 from ovd_trainer.inference.finding import find
-from ovd_trainer.inference.queries import embed_names, ensemble, load_encoder
+from ovd_trainer.pretrained import open_model
 from ovd_trainer.recipe import DEFAULT_THRESHOLD
 
 Picture = Image.Image | str | os.PathLike[str]
@@ -41,11 +38,11 @@ class Detector:
         text_encoder: str | None = None,
     ) -> None:
         """`overrides` are as for `--set`. `text_encoder` says where the checkpoint's is, if it has moved."""
-        saved = Checkpoint(checkpoint)
+        saved = open_model(checkpoint)
         self.recipe = saved.recipe(list(overrides or ()))
         self.device = default_device()
-        self.encoder = load_encoder(locate_encoder(saved, text_encoder))
-        self.model = saved.model(self.recipe).to(self.device).eval()
+        self.model = saved.model(self.recipe, saved.text(self.recipe, text_encoder))
+        self.model.requires_grad_(False).to(self.device).eval()
         self._last_texts: dict[tuple[str, ...], Tensor] = {}
 
     def detect(
@@ -55,7 +52,7 @@ class Detector:
         names = clean_queries(queries)
         picture = open_picture(image)
         if names not in self._last_texts:
-            texts = ensemble(embed_names(self.encoder, names), self.recipe.test, self.device)
+            texts = self.model.text.queries(names).to(self.device)
             self._last_texts = {names: texts}
         view = plain_view(*picture.size, self.recipe.test.short_side, self.recipe.test.max_side)
         images = pad_images([view.render(picture)])
@@ -73,14 +70,6 @@ class Detector:
         boxes = [each.bbox for each in ordered]
         names = [each.query for each in ordered]
         return draw_boxes(open_picture(image), boxes, names, [each.score for each in ordered])
-
-
-def locate_encoder(checkpoint: Checkpoint, moved_to: str | None) -> ModelRef:
-    if moved_to is None:
-        return checkpoint.header.text_encoder
-    reference = clip_reference(moved_to)
-    checkpoint.check_encoder(reference, "--text-encoder")
-    return reference
 
 
 def clean_queries(queries: str | Sequence[str]) -> tuple[str, ...]:

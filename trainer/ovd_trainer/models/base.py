@@ -11,6 +11,7 @@ from ovd_corpus.hardware import choose_dtype
 from ovd_manifests.manifest import ModelRef
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.negatives import Vocabulary
+from ovd_trainer.models.text import TextSide
 from ovd_trainer.recipe import ExecutionSettings
 
 
@@ -31,7 +32,8 @@ class Proposals(NamedTuple):
 
 
 class DetectionModel(nn.Module, ABC):
-    backbone: Any  # a `parts.backbones.Backbone`
+    backbone: Any  # a `parts.backbones.Backbone`, unless the detector is pretrained as a whole
+    text: TextSide
 
     @abstractmethod
     def forward(self, batch: Batch, vocabulary: Vocabulary) -> dict[str, Tensor]:
@@ -42,7 +44,7 @@ class DetectionModel(nn.Module, ABC):
 
     @abstractmethod
     def detect(self, images: Images, texts: Tensor, limit: int, masks: bool = False) -> list[Detections]:
-        """At most `limit` detections in each image, for text embeddings [queries, width].
+        """At most `limit` detections in each image, for what `text.queries` gives.
 
         They have masks if those are asked for and the detector makes any.
         """
@@ -54,6 +56,17 @@ class DetectionModel(nn.Module, ABC):
     def load_pretrained(self, file: str | None, text_encoder: ModelRef) -> None:
         """Start a new run from the published weights, or from the recipe's `backbone_weights`."""
         self.backbone.load_pretrained(file)
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """What a checkpoint holds."""
+        return self.state_dict()
+
+    def continue_from(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """An earlier run's weights, with those that a new run may add to them."""
+        return {name: new for name, new in self.stored_weights().items() if "goat." in name} | weights
+
+    def keep_features(self) -> None:
+        """From now on the same images will be seen again and again."""
 
     def count(self, batch: Batch) -> Tensor | None:
         """What losses are divided by, beyond objects and images. `Vocabulary.step_counts` is its total."""

@@ -16,11 +16,11 @@ from ovd_trainer.data.masks import SEARCHED_IMAGES, holds_masks
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
-from ovd_trainer.inference.queries import embed_names, load_encoder
 from ovd_trainer.models.base import DetectionModel
 from ovd_trainer.models.frozen_clip.tuning import BACKGROUNDS, CAPACITY
 from ovd_trainer.models.frozen_clip.zero_shot import ZeroShot
 from ovd_trainer.models.parts.open_corpus import Goat
+from ovd_trainer.models.text import TextSide
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.seeds import stable_hash
 
@@ -32,13 +32,20 @@ class OtherInputs(NamedTuple):
 
 class Additions:
     def __init__(
-        self, recipe: Recipe, shards: ShardSet, labeller: Labeller, others: OtherInputs, ranks: Ranks
+        self,
+        recipe: Recipe,
+        shards: ShardSet,
+        labeller: Labeller,
+        text: TextSide,
+        others: OtherInputs,
+        ranks: Ranks,
     ) -> None:
         self.recipe = recipe
         self.shards = shards
         self.labeller = labeller
+        self.text = text
         self.ranks = ranks
-        caption_shards, self.corpus = _needed(recipe, shards, others, ranks)
+        caption_shards, self.corpus = _needed(recipe, shards, text, others, ranks)
         self.fingerprints: dict[str, int] = {}
         self.captions: Captions | None = None
         self.shifts: np.ndarray | None = None  # OCC: how far its neighbours move each class
@@ -78,23 +85,26 @@ class Additions:
         """The classes that have boxes, most frequent first."""
         counts = np.array([each.object_count for each in self.shards.classes])
         rows = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        return unit_means(self.shards.prompts()[rows[:limit]])
+        prompts = self.shards.prompts() if self.labeller.uses_stored else self.labeller.prompts
+        return unit_means(prompts[rows[:limit]])
 
     def _backgrounds(self) -> np.ndarray:
-        return unit(embed_names(load_encoder(self.shards.text_encoder), BACKGROUNDS))
+        return unit(self.text.mean_prompts(BACKGROUNDS))
 
     def _class_shifts(self) -> np.ndarray:
         assert self.corpus
         own = unit_means(self.labeller.prompts)
         occ = self.recipe.occ
-        encoder = load_encoder(self.corpus.text_encoder)
+        encoder = self.text.encoder
         names = self.labeller.names
         found = open_classifier(self.corpus, encoder, names, own, occ.neighbours, occ.threshold, occ.scale)
         self.ranks.say(found.summary())
         return found.embeddings - own
 
 
-def _needed(recipe: Recipe, shards: ShardSet, others: OtherInputs, ranks: Ranks) -> OtherInputs:
+def _needed(
+    recipe: Recipe, shards: ShardSet, text: TextSide, others: OtherInputs, ranks: Ranks
+) -> OtherInputs:
     """The inputs that the recipe uses, which must all be there."""
     uses = {
         "goat.weight": recipe.goat.weight and recipe.goat.train_vectors == "corpus",
@@ -111,10 +121,10 @@ def _needed(recipe: Recipe, shards: ShardSet, others: OtherInputs, ranks: Ranks)
             raise UserError(
                 f"the recipe sets {setting}, so it needs {option}, as from `ovd-pipeline {source}`"
             )
-        if given and not same_encoder(given.text_encoder, shards.text_encoder):
+        if given and not same_encoder(given.text_encoder, text.reference):
             raise UserError(
-                f"{option} was embedded with {given.text_encoder.name}, but {shards.url} with "
-                f"{shards.text_encoder.name}: build one of them again with the other's text_encoder"
+                f"{option} was embedded with {given.text_encoder.name}, but the detector's texts with "
+                f"{text.reference.name}: build it again with --set text_encoder={text.reference.name}"
             )
         if given and not setting:
             ranks.say(f"This recipe has no use for {option}.")

@@ -1,5 +1,6 @@
 """A run's folder, which the first rank has to itself for as long as the run lasts."""
 
+import re
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from ovd_trainer.distributed import Ranks
 from ovd_trainer.training import curves
 from ovd_trainer.training.state import State
 
-LAYOUT = Layout(checkpoint.NAMES, (checkpoint.FOLDER, curves.FOLDER))
+LAYOUT = Layout(f"{checkpoint.NAMES}|{re.escape(checkpoint.BEST)}", (checkpoint.FOLDER, curves.FOLDER))
 
 
 @dataclass
@@ -31,10 +32,10 @@ class RunFolder:
 
         self.ranks.on_first(lock)
 
-    def save(self, state: State) -> None:
+    def save(self, state: State, best: checkpoint.Validation | None = None) -> None:
         def write() -> None:
             assert self.owner
             self.owner.check()
-            state.save(self.out)
+            state.save(self.out, best)
 
         self.ranks.on_first(write)

@@ -17,8 +17,6 @@ from ovd_trainer.data.loader import Position, load_steps
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.streams import Streams
 from ovd_trainer.distributed import Ranks
-from ovd_trainer.evaluation.evaluator import Evaluator, class_texts
-from ovd_trainer.evaluation.files import evaluation_files
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.training.additions import OtherInputs
 from ovd_trainer.training.folder import RunFolder
@@ -26,6 +24,7 @@ from ovd_trainer.training.optimizer import learning_rate
 from ovd_trainer.training.progress import Progress
 from ovd_trainer.training.state import State, open_state
 from ovd_trainer.training.step import StepData, accumulate, advance, exchange, prepare
+from ovd_trainer.training.validation import Validator, forget_best
 
 
 def train(
@@ -43,7 +42,7 @@ def train(
             f"--out {out.url} is not a local or mounted folder, which TensorBoard needs to append its "
             "curves: train into one, and copy it afterwards"
         )
-    files = evaluation_files(out) if val_shards else None
+    recipe = recipe.sized_for(shards.images)
     with ExitStack() as held:
         folder = RunFolder(out, ranks, held)
         # A new folder is made only once the settings have passed, so that a mistake leaves nothing behind.
@@ -51,20 +50,20 @@ def train(
         if not is_new:
             folder.take()
         state = open_state(recipe, shards, out, init, ranks, others)
-        evaluator = None
-        if val_shards:
-            texts = ranks.on_first(lambda: class_texts(val_shards, shards.text_encoder))
-            evaluator = Evaluator(val_shards, texts, recipe, ranks)
+        state.model.keep_features()
+        validator = Validator(state, folder, val_shards) if val_shards else None
         if is_new:
             folder.take(must_be_new=True)
         with closing(Progress(out, recipe, state.step, ranks.is_first)) as progress:
 
             def evaluate() -> None:
-                if evaluator and files:
-                    progress.plot(state.step, evaluator.run(state.model, state.history, files))
+                if validator:
+                    progress.plot(state.step, validator.run())
 
             with _stop_signals() as stop:
                 for _ in _steps(state, folder, ranks, progress, stop):
+                    if not validator:
+                        forget_best(folder)
                     is_due = state.step % recipe.run.evaluate_every == 0 and state.step < recipe.steps
                     if is_due and not any(ranks.gather(stop.is_set)):
                         with _stop_signals(default=True):  # everything is saved, and evaluation may take long

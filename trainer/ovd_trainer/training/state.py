@@ -4,22 +4,24 @@ from dataclasses import dataclass
 
 import torch
 
-from ovd_corpus.clip_files import REPOSITORIES, clip_reference, same_encoder
 from ovd_manifests.errors import UserError
 from ovd_manifests.settings import as_plain, differences
 from ovd_manifests.store import Store
-from ovd_trainer.checkpoint import Checkpoint, Header, saved_names, write_checkpoint
+from ovd_trainer.checkpoint import Checkpoint, Header, Validation, saved_names, write_checkpoint
 from ovd_trainer.data.labels import Labeller, Labels
 from ovd_trainer.data.loader import Position, plan_position
 from ovd_trainer.data.negatives import Negatives
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.history import History
-from ovd_trainer.models import build_model
+from ovd_trainer.models import text_side
 from ovd_trainer.models.base import DetectionModel
-from ovd_trainer.recipe import Recipe
+from ovd_trainer.models.text import TextSide
+from ovd_trainer.pretrained import open_model
+from ovd_trainer.recipe import OwlSettings, Recipe
 from ovd_trainer.training.additions import Additions, OtherInputs
 from ovd_trainer.training.optimizer import Optimizer
+from ovd_trainer.training.origin import check_start, first_model, first_text
 
 CHANGEABLE = ("run", "test", "steps")  # the settings that may differ when a run resumes
 
@@ -39,10 +41,11 @@ class State:
     caption_position: Position | None
     step: int = 0  # optimiser steps taken
 
-    def save(self, out: Store) -> None:
+    def save(self, out: Store, best: Validation | None = None) -> None:
+        """With `best`, as the run's best checkpoint, which is not for resuming and has no optimiser."""
         header = Header(
             recipe=as_plain(self.recipe),
-            text_encoder=self.shards.text_encoder,
+            text_encoder=self.model.text.reference,
             text_width=self.labeller.width,
             step=self.step,
             shards=self.shards.url,
@@ -52,11 +55,16 @@ class State:
             class_names=sorted(self.history.class_names),
             caption_position=self.caption_position,
             other_inputs=self.additions.fingerprints,
+            lessons=list(self.model.text.lessons),
+            validation=best,
         )
+        bank = self.negatives.bank
         groups = {
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.tensors(),
-            "bank": {name: torch.from_numpy(array) for name, array in self.negatives.bank._asdict().items()},
+            "model": self.model.stored_weights(),
+            "optimizer": {} if best else self.optimizer.tensors(),
+            "bank": {
+                name: torch.from_numpy(getattr(bank, name)) for name in ("keys", "classes", "embeddings")
+            },
             "history": {"images": torch.tensor(sorted(self.history.images), dtype=torch.int64)},
         }
         write_checkpoint(out, header, groups, self.recipe.run.keep_checkpoints)
@@ -71,11 +79,12 @@ def open_state(
     others: OtherInputs | None = None,
 ) -> State:
     """The state in `out` if there is one; otherwise a new one, from `init` or a pretrained backbone."""
-    _check_shards(recipe, shards)
     saved = _saved_checkpoint(out, ranks)
-    _check_start(recipe, init, resuming=saved is not None)
-    labeller = Labeller(shards, recipe.labels, recipe.seed)
-    additions = Additions(recipe, shards, labeller, others or OtherInputs(), ranks)
+    check_start(recipe, shards, init, resuming=saved is not None)
+    source = saved or (open_model(init) if init else None)
+    text = _saved_text(saved, recipe, shards) if saved else first_text(recipe, shards, source, ranks)
+    labeller = Labeller(shards, recipe.labels, recipe.seed, text.own_prompts(shards))
+    additions = Additions(recipe, shards, labeller, text, others or OtherInputs(), ranks)
     origin = Store(init).location if init else None
     if saved:
         _check_resumable(saved, recipe, shards, origin, additions.fingerprints)
@@ -83,11 +92,11 @@ def open_state(
 
     torch.manual_seed(recipe.seed)
     if saved:
-        model = saved.model(recipe)
-        history = saved.history()
+        model = saved.model(recipe, text)
     else:
-        model, history = _first_model(recipe, shards, labeller.width, init, ranks)
+        model = first_model(recipe, text, labeller.width, source, ranks)
         additions.install(model)
+    history = source.history() if source else History()
     history.class_names |= {each.name for each in shards.classes if each.object_count}
     state = State(
         recipe=recipe,
@@ -113,7 +122,20 @@ def _saved_checkpoint(out: Store, ranks: Ranks) -> Checkpoint | None:
         raise UserError(
             f"the nodes see different checkpoints in {out.url}: --out must be a folder that all share"
         )
-    return Checkpoint(out.url) if names else None
+    return Checkpoint(out.url, latest=True) if names else None
+
+
+def _saved_text(saved: Checkpoint, recipe: Recipe, shards: ShardSet) -> TextSide:
+    its_recipe = saved.recipe()
+    if type(its_recipe.model) is not type(recipe.model):
+        raise UserError(
+            f"{saved.url} belongs to a different run, with another model.kind: choose another --out. "
+            "A run that ovdkit 0.2 began as `finetune` goes on as `frozen_clip`"
+        )
+    if isinstance(recipe.model, OwlSettings):
+        return text_side(recipe, saved.header.text_encoder, saved.header.lessons)
+    saved.check_encoder(shards.text_encoder, shards.url)
+    return text_side(recipe, shards.text_encoder)
 
 
 def _plan_positions(
@@ -127,61 +149,20 @@ def _plan_positions(
     return position, plan_position(captions.recipe, ranks, captions.shards.images, earlier)
 
 
-def _first_model(
-    recipe: Recipe, shards: ShardSet, text_width: int, init: str | None, ranks: Ranks
-) -> tuple[DetectionModel, History]:
-    """The model that a new run starts from, and what it has been trained on before."""
-    if init:
-        source = Checkpoint(init)
-        source.check_encoder(shards.text_encoder, shards.url)
-        return source.model(recipe, may_add_goat=True), source.history()
-    model = build_model(recipe, text_width)
-    if recipe.model.backbone.pretrained or recipe.backbone_weights:
-        # DistributedDataParallel passes the first rank's weights on to the others.
-        ranks.on_first(lambda: model.load_pretrained(recipe.backbone_weights, shards.text_encoder))
-    return model, History()
-
-
 def _resume(state: State, saved: Checkpoint, ranks: Ranks) -> None:
     state.step = saved.header.step
     state.optimizer.load(saved.tensors("optimizer"))
     bank = {name: tensor.numpy().copy() for name, tensor in saved.tensors("bank").items()}
-    state.negatives.bank = Labels(**bank)
+    state.negatives.bank = Labels.unspelt(**bank)
     ranks.say(f"Resuming from {saved.url}")
     if state.position is not saved.header.position:
         ranks.say("The micro-batch or the number of readers has changed, so the data starts a new epoch.")
-
-
-def _check_start(recipe: Recipe, init: str | None, resuming: bool) -> None:
-    if recipe.require_init and not (resuming or init):
-        raise UserError("the recipe goes on from a trained detector: give its run with --init")
-    if init and recipe.backbone_weights:
-        raise UserError("--init brings its own backbone: leave out backbone_weights")
-
-
-def _check_shards(recipe: Recipe, shards: ShardSet) -> None:
-    _check_encoder(recipe, shards)
-    if not (shards.manifest.counts.get("objects") and any(each.object_count for each in shards.classes)):
-        raise UserError(f"{shards.url} has no boxes to train on. Image-caption shards go to --caption-shards")
-
-
-def _check_encoder(recipe: Recipe, shards: ShardSet) -> None:
-    wanted = recipe.text_encoder
-    found = shards.text_encoder
-    if wanted is None or wanted == found.name:
-        return
-    if wanted in REPOSITORIES or not same_encoder(clip_reference(wanted), found):
-        raise UserError(
-            f"the recipe needs text_encoder {wanted}, but {shards.url} was embedded with {found.name}: build "
-            f"the shards with --set text_encoder={wanted}, or accept theirs with --set text_encoder=null"
-        )
 
 
 def _check_resumable(
     saved: Checkpoint, recipe: Recipe, shards: ShardSet, init: str | None, others: dict[str, int]
 ) -> None:
     header = saved.header
-    saved.check_encoder(shards.text_encoder, shards.url)
     free = dict.fromkeys(CHANGEABLE)
     changes = differences(as_plain(saved.recipe()) | free, as_plain(recipe) | free)
     if header.shards_fingerprint != shards.fingerprint:

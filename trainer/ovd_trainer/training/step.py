@@ -100,6 +100,7 @@ def accumulate(
     counts = _step_counts(state.model, batches, ranks)
     for micro_batch, batch, vocabulary in zip(data.own, batches, vocabularies, strict=True):
         vocabulary.step_counts = counts
+        state.model.text.embed_labels(vocabulary)
         state.additions.add_open_texts(vocabulary)
         torch.manual_seed(stable_hash(state.recipe.seed, "micro-batch", micro_batch.number))
         more_to_come = micro_batch is not data.own[-1] and isinstance(module, DistributedDataParallel)

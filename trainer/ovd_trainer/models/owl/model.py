@@ -1,0 +1,245 @@
+"""The detector. A query for a trained class goes to its expert, and any other to the pretrained model."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.ops import batched_nms, box_convert
+
+from ovd_trainer.data.batches import Batch, Images
+from ovd_trainer.data.negatives import Vocabulary
+from ovd_trainer.models.base import DetectionModel, Detections, Proposals, full_precision
+from ovd_trainer.models.owl.cache import shared_cache
+from ovd_trainer.models.owl.crops import crop_source, shake
+from ovd_trainer.models.owl.expert import Expert
+from ovd_trainer.models.owl.loss import crop_losses, word_loss, word_targets
+from ovd_trainer.models.owl.pretrained import TUNED_PARTS, Patches, PretrainedOwl
+from ovd_trainer.models.owl.text import UNTRAINED, OwlText, Queries
+from ovd_trainer.models.parts.boxes import clip
+from ovd_trainer.models.parts.matching import Matches, match
+from ovd_trainer.models.parts.open_corpus import build_goat
+from ovd_trainer.models.parts.set_loss import Scored, SetLoss, true_boxes
+from ovd_trainer.recipe import OwlSettings, Recipe
+
+FOCAL_ALPHA = 0.3  # as OWL was trained
+NO_OBJECT = -30.0  # the logit of a patch that its image does not have
+SHAKE = 0.1  # the most by which training moves the sides of a box before cropping it
+TYPICAL_WORD = 0.2  # the chance that a word which was not learnt is taken to have
+CANDIDATES = 4  # boxes that go into suppression, for each that may be reported
+
+
+class Prediction(NamedTuple):
+    scores: Tensor  # [images, patches, queries], from 0 to 1
+    boxes: Tensor  # [images, patches, 1 + lessons, 4]: the pretrained model's corners, then each expert's
+    sources: Tensor  # int64 [queries]: which of those boxes each query takes
+
+
+class Owl(DetectionModel):
+    text: OwlText
+
+    def __init__(self, recipe: Recipe, text_width: int, text: OwlText) -> None:
+        super().__init__()
+        assert isinstance(recipe.model, OwlSettings)
+        settings = recipe.model
+        self.settings = settings
+        self.execution = recipe.run
+        self.text = text
+        self.text_width = text_width
+        self.pretrained = PretrainedOwl(text.folder, settings, recipe.run.precision)
+        self.experts = nn.ModuleList(Expert(each, self.pretrained.width, settings) for each in text.lessons)
+        self.experts[:-1].requires_grad_(False)
+        self.criterion = SetLoss(settings.class_weight, settings.l1_weight, settings.giou_weight, FOCAL_ALPHA)
+        self.goat = build_goat(recipe.goat, self.pretrained.width, text_width)
+        if self.goat is not None:
+            self.goat.projection.weight.data.copy_(self.pretrained.class_head.dense0.weight)
+
+    def forward(self, batch: Batch, vocabulary: Vocabulary) -> dict[str, Tensor]:
+        expert = self._expert(-1)
+        patches = self.pretrained(batch.images)
+        hidden, boxes = expert.patch_head(patches, self.pretrained.patch)
+        correction = expert.patch_head.classes(hidden, vocabulary.classes)
+        logits = self._logits(patches, vocabulary.embeddings) + correction
+        moved = vocabulary.open_embeddings
+        open_logits = None if moved is None else (self._logits(patches, moved) + correction)[None]
+        with full_precision(logits):
+            fractions = box_convert(boxes / batch.images.sizes.repeat(1, 2)[:, None], "xyxy", "cxcywh")
+            scored = Scored(logits[None], fractions[None])
+            true = true_boxes(batch)
+            costs = self.criterion.costs(scored, true, vocabulary)
+            (pairs,) = match([costs.masked_fill(~patches.inside[:, None], math.inf)], batch.counts)
+            sums = self.criterion.text_losses(scored, pairs, true, vocabulary, open_logits)
+        source = crop_source(batch.images)
+        sums |= self._crop_losses(
+            source, hidden.detach(), boxes.detach(), logits.detach(), pairs, batch, vocabulary
+        )
+        if expert.describer is not None:
+            sums["words"] = self._word_loss(source, patches, pairs, batch)
+        return {name: value / max(vocabulary.step_objects, 1) for name, value in sums.items()}
+
+    def detect(self, images: Images, texts: Tensor, limit: int, masks: bool = False) -> list[Detections]:
+        scores, boxes, sources = self.predict(images, self.pretrained(images), texts)
+        found = []
+        for own_scores, own_boxes, size in zip(scores, boxes, images.sizes, strict=True):
+            best, pairs = own_scores.flatten().topk(min(CANDIDATES * limit, own_scores.numel()))
+            queries = pairs % len(texts)
+            corners = clip(own_boxes[pairs // len(texts), sources[queries]], size)
+            kept = batched_nms(corners, best, queries, self.settings.nms)[:limit]
+            kept = kept[best[kept] > 0]
+            found.append(Detections(corners[kept], best[kept], queries[kept]))
+        return found
+
+    def propose(self, images: Images, texts: Tensor) -> list[Proposals]:
+        """OWL-ViT has no objectness of its own, so a box's best score for any query stands in."""
+        patches = self.pretrained(images)
+        if self.pretrained.objectness_head is None:
+            scores, every_box, sources = self.predict(images, patches, texts)
+            scores, best = scores.max(dim=-1)
+            boxes = every_box.take_along_dim(sources[best][..., None, None], dim=2)[:, :, 0]
+        else:
+            scores = self.pretrained.objectness_head(patches.features).flatten(1).float().sigmoid()
+            boxes = patches.boxes
+        proposals = []
+        for own_scores, own_boxes, inside in zip(scores, boxes, patches.inside, strict=True):
+            ordered, order = own_scores[inside].sort(descending=True)
+            proposals.append(Proposals(own_boxes[inside][order], ordered))
+        return proposals
+
+    def predict(self, images: Images, patches: Patches, texts: Tensor, lazily: bool = True) -> Prediction:
+        """Every patch's score for every query. Unless `lazily`, no step depends on a tensor's values."""
+        queries = Queries.unpack(texts, self.text_width)
+        logits = self._logits(patches, queries.texts, at_test=True)
+        is_described = queries.words.shape[1] > 0 and (not lazily or bool(queries.words.any()))
+        asked = [each for each in range(len(self.experts)) if not lazily or (queries.lessons == each).any()]
+        source = crop_source(images) if asked or is_described else None
+        evidence = torch.zeros_like(
+            logits[..., :1]
+        )  # the log of the chance that a query's words are all true
+        if source is not None and is_described:
+            evidence = self._word_evidence(source, patches, queries.words)
+        scores = (logits + evidence - queries.words.sum(dim=1) * math.log(TYPICAL_WORD)).sigmoid()
+        boxes = [patches.boxes] * (1 + len(self.experts))
+        for lesson in asked:
+            assert source is not None
+            own, boxes[1 + lesson] = self._ask_expert(lesson, source, patches, logits, queries, lazily)
+            scores = torch.where(queries.lessons == lesson, own * evidence.exp(), scores)
+        return Prediction(
+            scores * patches.inside[..., None], torch.stack(boxes, dim=2), queries.lessons - UNTRAINED
+        )
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """Not those that are still as they were published."""
+        tuned = tuple(f"pretrained.{part}." for each in self.text.lessons for part in TUNED_PARTS[each.tuned])
+        return {
+            name: tensor
+            for name, tensor in self.state_dict().items()
+            if not name.startswith("pretrained.") or name.startswith(tuned)
+        }
+
+    def continue_from(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The new expert starts from what the last one knows."""
+        lessons = self.text.lessons
+        earlier = {name: each for name, each in weights.items() if name.startswith("experts.")}
+        own = self.stored_weights()
+        if len(lessons) > 1 and all(
+            name in own and own[name].shape == earlier[name].shape for name in earlier
+        ):
+            self.load_state_dict(earlier, strict=False)
+            self._expert(-1).follow(self._expert(-2), lessons[-2], lessons[-1])
+        newest = f"experts.{len(lessons) - 1}."
+        return {
+            name: new for name, new in own.items() if name.startswith((newest, "pretrained.", "goat."))
+        } | weights
+
+    def keep_features(self) -> None:
+        is_published = all(each.tuned != "whole" for each in self.text.lessons)
+        if self.pretrained.is_frozen and self.pretrained.mean.is_cpu and self.execution.cache_megabytes:
+            weights = self.text.reference.revision if is_published else object()
+            tower = (weights, self.execution.precision, self.settings.keep_padding)
+            self.pretrained.cache = shared_cache(self.execution.cache_megabytes, *tower)
+
+    def is_slow(self, parameter_name: str) -> bool:
+        return parameter_name.startswith(("pretrained.", "goat."))
+
+    def compile_layers(self) -> None:
+        for layer in self.pretrained.tower.encoder.layers:
+            layer.compile(dynamic=True)
+
+    def _expert(self, lesson: int) -> Expert:
+        expert = self.experts[lesson]
+        assert isinstance(expert, Expert)
+        return expert
+
+    def _logits(self, patches: Patches, texts: Tensor, at_test: bool = False) -> Tensor:
+        features = patches.features.flatten(1, 2)
+        logits = self.pretrained.logits(features, texts)
+        if self.goat is not None:
+            logits = logits + self.goat(features, texts if at_test else None)
+        return logits.masked_fill(~patches.inside[..., None], NO_OBJECT)
+
+    def _ask_expert(
+        self, lesson: int, source: Tensor, patches: Patches, logits: Tensor, queries: Queries, lazily: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Scores for the queries of this lesson, and a box for each patch.
+
+        A query scores nothing where its first score is below the floor. So the patches that are below it for
+        all queries need no second look, and still no query's scores depend on the others.
+        """
+        expert = self._expert(lesson)
+        is_own = queries.lessons == lesson
+        classes = queries.classes * is_own
+        hidden, boxes = expert.patch_head(patches, self.pretrained.patch)
+        logits = logits + expert.patch_head.classes(hidden, classes)
+        first = logits.sigmoid()
+        passes = (first >= self.settings.score_floor) & is_own
+        count = max(1, int(passes.any(dim=-1).sum(dim=1).max())) if lazily else logits.shape[1]
+        chosen = (first * passes).amax(dim=-1).topk(count).indices[..., None]
+        looked = expert.crop_head(source, boxes.take_along_dim(chosen, 1), hidden.take_along_dim(chosen, 1))
+        second = (
+            logits.take_along_dim(chosen, 1) + expert.crop_head.classes(looked.hidden, classes)
+        ).sigmoid()
+        second = torch.zeros_like(first).scatter(1, chosen.expand_as(second), second)
+        share = self.settings.crop_share
+        scores = first ** (1 - share) * second**share * passes
+        return scores, boxes.scatter(1, chosen.expand(-1, -1, 4), looked.boxes)
+
+    def _word_evidence(self, source: Tensor, patches: Patches, words: Tensor) -> Tensor:
+        features = patches.features.flatten(1, 2)
+        describers = (self._expert(lesson).describer for lesson in range(len(self.experts)))
+        logits = [each(source, patches.boxes, features) for each in describers if each is not None]
+        with full_precision(source):
+            return F.logsigmoid(torch.cat(logits, dim=-1)) @ words.T
+
+    def _crop_losses(
+        self,
+        source: Tensor,
+        hidden: Tensor,
+        boxes: Tensor,
+        logits: Tensor,
+        pairs: Matches,
+        batch: Batch,
+        vocabulary: Vocabulary,
+    ) -> dict[str, Tensor]:
+        """On the patches that were matched to objects, and the likeliest of the others."""
+        head = self._expert(-1).crop_head
+        likeliest = logits.masked_fill(~vocabulary.active[:, None], NO_OBJECT).amax(dim=-1)
+        priority = likeliest + torch.rand_like(likeliest)
+        priority[pairs.image, pairs.query] += 2
+        chosen = priority.topk(min(self.settings.crops, priority.shape[1])).indices[..., None]
+        before = boxes.take_along_dim(chosen, 1)
+        before = shake(before, SHAKE * torch.rand_like(before[..., :1]))
+        turn = int(torch.randint(self.settings.turns, ()))
+        looked = head(source, before, hidden.take_along_dim(chosen, 1), turn)
+        second = logits.take_along_dim(chosen, 1) + head.classes(looked.hidden, vocabulary.classes)
+        with full_precision(second):
+            return crop_losses(before, looked.boxes, second, batch, vocabulary)
+
+    def _word_loss(self, source: Tensor, patches: Patches, pairs: Matches, batch: Batch) -> Tensor:
+        describer = self._expert(-1).describer
+        assert describer is not None
+        own_patches = torch.zeros_like(batch.boxes[..., :1], dtype=torch.int64)
+        own_patches[pairs.image, pairs.target, 0] = pairs.query
+        features = patches.features.detach().flatten(1, 2).take_along_dim(own_patches, 1)
+        logits = describer(source, shake(batch.boxes, SHAKE / 2), features)
+        return word_loss(logits, word_targets(batch, self.text.lessons[-1].words))

@@ -1,0 +1,148 @@
+"""OWL's text side. It embeds labels itself, and notes in a query what training has taught about it."""
+
+from collections.abc import Sequence
+from itertools import accumulate, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ovd_corpus.owl_files import owl_folder
+from ovd_manifests.manifest import ModelRef
+from ovd_trainer.data.negatives import Vocabulary
+from ovd_trainer.data.shard_set import ShardSet
+from ovd_trainer.models.owl.words import describing_words, learnable_words, split_words
+from ovd_trainer.models.text import Lesson, TextSide
+from ovd_trainer.recipe import InferenceSettings
+
+TEMPLATE = "a photo of a {}."  # as accurate as the seven of OWL's authors
+MOST_TEMPLATED_WORDS = 5  # a longer text is a sentence of its own
+KEPT_LABELS = 200_000  # embeddings remembered between steps
+SEARCHED_IMAGES = 20_000  # for the words of descriptions
+UNTRAINED = -1
+
+
+class Queries(NamedTuple):
+    """The columns of the tensor that `OwlText.queries` gives."""
+
+    texts: Tensor  # [queries, width]
+    lessons: Tensor  # int64 [queries]: the lesson that taught the query's class, or UNTRAINED
+    classes: Tensor  # int64 [queries]: the class's row in that lesson
+    words: Tensor  # [queries, every lesson's words]: 1 for each that the query says of its object
+
+    @staticmethod
+    def unpack(rows: Tensor, width: int) -> "Queries":
+        return Queries(
+            rows[:, :width], rows[:, width].long(), rows[:, width + 1].long(), rows[:, width + 2 :]
+        )
+
+
+class TrainedClass(NamedTuple):
+    name: str
+    lesson: int
+    row: int
+
+
+def plan_lesson(shards: ShardSet, tuned: str) -> Lesson:
+    classes = {each.name: row for row, each in enumerate(shards.classes) if each.object_count}
+    samples = islice(shards.read(0, shards.images), SEARCHED_IMAGES)
+    words, general = learnable_words(item for sample in samples for item in sample.record.objects)
+    return Lesson(classes, words, general, tuned)
+
+
+class OwlText(TextSide):
+    def __init__(self, reference: ModelRef, settings: InferenceSettings, lessons: Sequence[Lesson]) -> None:
+        super().__init__(reference, settings)
+        self.lessons = lessons
+        # Of two lessons that taught a class, the later one counts.
+        self._classes = {
+            _key(name): TrainedClass(name, number, row)
+            for number, lesson in enumerate(lessons)
+            for name, row in lesson.classes.items()
+        }
+        self._spelt = {each.name: each for each in self._classes.values()} | {
+            name: TrainedClass(name, len(lessons) - 1, row)
+            for lesson in lessons[-1:]
+            for name, row in lesson.classes.items()
+        }
+        self._first_words = [0, *accumulate(len(lesson.words) for lesson in lessons)]
+        self._general_words = {
+            word: self._word_columns(number)[word]
+            for number, lesson in enumerate(lessons)
+            for word in lesson.general_words
+        }
+        self._labels: dict[str, np.ndarray] = {}
+
+    @property
+    def folder(self) -> Path:
+        return owl_folder(*self.location)
+
+    def mean_prompts(self, names: Sequence[str]) -> np.ndarray:
+        return self.encoder.encode([_prompt(name) for name in names])
+
+    def own_prompts(self, shards: ShardSet) -> np.ndarray:
+        names = [each.name for each in shards.classes]
+        prompts = self.mean_prompts(names).astype(np.float16)
+        self._labels.update(zip(names, prompts, strict=True))
+        return prompts[:, None]
+
+    def embed_labels(self, vocabulary: Vocabulary) -> None:
+        if len(self._labels) > KEPT_LABELS:
+            self._labels.clear()
+        if new := [text for text in vocabulary.texts if text not in self._labels]:
+            self._labels.update(zip(new, self.mean_prompts(new).astype(np.float16), strict=True))
+        vocabulary.embeddings = torch.from_numpy(np.stack([self._labels[text] for text in vocabulary.texts]))
+
+    def class_queries(self, shards: ShardSet) -> Tensor:
+        return self.queries([each.name for each in shards.classes])
+
+    def queries(self, names: Sequence[str]) -> Tensor:
+        """See `Queries`."""
+        texts = []
+        taught = torch.zeros(len(names), 2)
+        words = torch.zeros(len(names), self._first_words[-1])
+        for number, name in enumerate(names):
+            trained, columns = self._read(name)
+            texts.append(trained.name if trained else name)
+            taught[number] = torch.tensor((trained.lesson, trained.row) if trained else (UNTRAINED, 0))
+            words[number, columns] = 1
+        return torch.cat([torch.from_numpy(self.mean_prompts(texts)), taught, words], dim=1)
+
+    def _read(self, query: str) -> tuple[TrainedClass | None, list[int]]:
+        """The trained class that a query asks for, and the columns of its describing words.
+
+        A class is meant only if every word before its name is a learnt one, so "hot dog" is no dog.
+        """
+        if trained := self._spelt.get(query) or self._named(query):
+            return trained, []
+        words = split_words(query)
+        for start in range(len(words)):
+            if trained := self._named(" ".join(words[start:])):
+                known = self._general_words | self._word_columns(trained.lesson)
+                before = set(words[:start]) - {"and"}
+                if before <= known.keys():
+                    return trained, [known[word] for word in before]
+        return None, [self._general_words[word] for word in describing_words(query, self._general_words)]
+
+    def _named(self, text: str) -> TrainedClass | None:
+        key = _key(text)
+        return self._classes.get(key) or self._classes.get(key.removesuffix("s"))
+
+    def _word_columns(self, lesson: int) -> dict[str, int]:
+        return {
+            word: column for column, word in enumerate(self.lessons[lesson].words, self._first_words[lesson])
+        }
+
+
+def _key(name: str) -> str:
+    """Equal for the ways in which people type one name."""
+    return "".join(split_words(name)) or name
+
+
+def _prompt(text: str) -> str:
+    words = text.split()
+    if len(words) > MOST_TEMPLATED_WORDS or text.casefold().startswith(("a ", "an ", "the ")):
+        return text
+    return TEMPLATE.format(text)
