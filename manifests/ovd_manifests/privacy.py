@@ -48,5 +48,9 @@ def is_local_path(location: str) -> bool:
     return location.startswith("/") or bool(_HIDDEN_PATH.fullmatch(location))
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("OVD_CACHE") or Path.home() / ".cache" / "ovdkit")
+
+
 def _note(digest: str) -> Path:
-    return Path(os.environ.get("OVD_CACHE") or Path.home() / ".cache" / "ovdkit", "paths", digest)
+    return cache_folder() / "paths" / digest

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-import yaml
 from msgspec import inspect
 
+from ovd_manifests.bounded_yaml import parse_yaml
 from ovd_manifests.errors import UserError
 
 T = TypeVar("T")
@@ -46,10 +46,7 @@ def read_yaml(
     """
     if path.resolve() in _children:
         raise UserError(f"{path} extends itself")
-    try:
-        values = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {error}") from None
+    values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold `key: value` lines")
     parents = values.pop("extends", [])
@@ -132,7 +129,4 @@ def _parse(key: str, text: str, info: inspect.Type) -> Any:
         return choices[text]
     if choices and len(kinds) == 1:
         raise UserError(f"setting '{key}' is one of {', '.join(choices)}, not '{text}'")
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
-        raise UserError(f"cannot read the value of setting '{key}': {text}") from None
+    return parse_yaml(text, f"the value of setting '{key}'")

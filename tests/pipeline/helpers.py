@@ -87,7 +87,8 @@ def spec_of(dataset, *overrides, data="data", **options):
 def read(dataset, *overrides, with_captions=True, **options):
     """The kept records and the skips, as the stages would see them."""
     spec = spec_of(dataset, *overrides, **options)
-    plan, loader = make_plan(spec, with_captions), Loader(spec, with_captions)
+    plan = make_plan(spec, with_captions)
+    loader = Loader(spec, with_captions, plan.survey.framing)
     loaded = [loader.load(plan.image(number)) for number in range(len(plan.files))]
     records = [each.record for each in loaded if each.pixels is not None]
     skips = plan.skips + [skip for each in loaded for skip in each.skips]

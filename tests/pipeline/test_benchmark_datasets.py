@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovd_manifests.errors import UserError
+from ovd_pipeline.datasets.formats.visual_genome import read_visual_genome
 from ovd_pipeline.datasets.plan import make_plan
 from ovd_pipeline.datasets.rare_names import NameFilter, read_lvis_validation
-from ovd_pipeline.datasets.visual_genome import read_visual_genome
 from tests.pipeline.helpers import boxes, image_bytes, picture, read, reasons, spec_of, write
 
 RARE = [
@@ -104,6 +104,7 @@ def test_vg_dedup_refuses_to_guess(data):
             "pack of wolves",
             "gong 2",
             "góng",
+            *("wolf head", "chime is hanging", "wolf2", "chimepipe", "red pan handle", "gonged"),
         ),
     ],
 )
@@ -112,7 +113,7 @@ def test_leaks(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["frying pan", "frying pans", "wheel", "steel", "ball", "wolf spider", "cork", ""]
+    "name", ["frying pan", "frying pans", "wheel", "steel", "ball", "red frying pan", "cork", ""]
 )
 def test_innocent_names(name):
     assert not FILTER.matches(name)
@@ -127,6 +128,11 @@ def test_innocent_names(name):
 )
 def test_no_spelling_gets_through(name, before, gap, after, case):
     assert FILTER.matches(case(before + name.replace(" ", gap) + after))
+
+
+def test_matching_heads_lets_a_modifier_pass():
+    heads = NameFilter(RARE, BASE, match="head")
+    assert [heads.matches(name) for name in ("gray wolf", "windchime", "wolf spider")] == [True, True, False]
 
 
 def test_every_real_rare_synonym_is_caught(shared_data):

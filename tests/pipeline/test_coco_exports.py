@@ -174,7 +174,9 @@ def test_bad_records_are_skipped_with_their_reasons(tmp_path):
     write(tmp_path / "3.jpg", b"<html>404</html>")
     write(tmp_path / "4.jpg", image_bytes(picture())[:-60])
     (tmp_path / "5.jpg").unlink()
-    records, skips = read(path)
+    with pytest.raises(UserError, match="only 4 of 13 objects are usable; degenerate box: 3"):
+        read(path)
+    records, skips = read(path, "max_lost=1")
     assert boxes(records) == [("cup", (4, 6, 20, 24)), ("cup", (0, 40, 10, 8))]
     assert [record.id for record in records] == ["0", "1"]
     found = reasons(skips)
@@ -193,7 +195,9 @@ def test_bad_records_are_skipped_with_their_reasons(tmp_path):
     ]
     assert found["0", "NaN"] == "degenerate box"
     assert (found["1", "1"], found["99", "lost"]) == ("blank name", "unknown image")
-    assert [item.id for item in read(path, with_captions=False)[0][0].objects if item.crowd] == ["crowd"]
+    assert [
+        item.id for item in read(path, "max_lost=1", with_captions=False)[0][0].objects if item.crowd
+    ] == ["crowd"]
 
 
 @pytest.mark.parametrize(
@@ -260,7 +264,8 @@ def test_every_object_is_inside_its_image_or_counted(tmp_path_factory, bboxes, n
     content = coco(1, len(bboxes), names=[name])
     for item, bbox in zip(content["annotations"], bboxes, strict=True):
         item["bbox"] = bbox
-    records, _ = read(write_coco(tmp_path_factory.mktemp("set"), content))
+    content["annotations"].append({"image_id": 0, "category_id": 0, "bbox": [2, 2, 9, 9]})
+    records, _ = read(write_coco(tmp_path_factory.mktemp("set"), content), "max_lost=1", "sizes=ignore")
     for _, (x, y, width, height) in boxes(records):
         assert min(x, y) > -1e-5 and min(width, height) >= 1 and x + width < 64.001 and y + height < 48.001
 

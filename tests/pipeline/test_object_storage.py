@@ -6,7 +6,7 @@ from s3fs import S3FileSystem
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets import img2dataset
+from ovd_pipeline.datasets.formats import img2dataset
 from ovd_pipeline.reports.verify import verify_output
 from tests.pipeline.helpers import InlineRunner, coco, run, write_coco
 from tests.pipeline.test_image_captions import write_cc3m

@@ -87,7 +87,7 @@ def test_yolo_with_a_class_list_and_a_turned_photo(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("0 10 10 5 5", "fractions"), ("2 .5 .5 .1 .1", "class 2"), ("0 0,5 0,5 0,1 0,1", "numbers")],
+    [("0 10 10 5 5", "fractions"), ("2 .5 .5 .1 .1", "class 2"), ("0 0,5 0,5 0,1 0,1", "decimal comma")],
 )
 def test_bad_yolo_lines_are_named(tmp_path, line, message):
     write(tmp_path / "data.yaml", "train: images\nnames: [a, b]")

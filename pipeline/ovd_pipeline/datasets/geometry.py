@@ -1,11 +1,14 @@
-"""Boxes against their image: clipping, cropping and overlap."""
+"""Boxes against their image: enclosing shapes, clipping, cropping and overlap."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
 from ovd_manifests.records import Box
+
+Point = tuple[float, float]
 
 
 def clip_box(box: Box, width: int, height: int) -> Box:
@@ -18,10 +21,32 @@ def clip_box(box: Box, width: int, height: int) -> Box:
     return float(left), float(top), float(right - left), float(bottom - top)
 
 
+def scale_box(box: Box, across: float, down: float) -> Box:
+    x, y, width, height = box
+    return x * across, y * down, width * across, height * down
+
+
+def with_positive_sides(box: Box) -> Box:
+    """A box that was dragged up or to the left is stored with a negative height or width."""
+    x, y, width, height = box
+    return x + min(width, 0), y + min(height, 0), abs(width), abs(height)
+
+
+def enclose_points(points: Sequence[Point]) -> Box:
+    xs, ys = zip(*points, strict=True)
+    return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
+
+
+def enclose_ellipse(centre: Point, radii: Point, degrees: float) -> Box:
+    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+    across, down = math.hypot(radii[0] * cos, radii[1] * sin), math.hypot(radii[0] * sin, radii[1] * cos)
+    return centre[0] - across, centre[1] - down, 2 * across, 2 * down
+
+
 def enclose_tilted(box: Box, degrees: float) -> Box:
     """The upright box around one that is turned about its centre, as CVAT stores tilted boxes."""
-    x, y, width, height = box
-    if not degrees or min(width, height) <= 0:
+    x, y, width, height = with_positive_sides(box)
+    if not degrees or not math.isfinite(degrees) or min(width, height) <= 0:
         return box
     cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
     across, down = round(width * cos + height * sin, 4), round(width * sin + height * cos, 4)

@@ -8,12 +8,23 @@ from typing import NamedTuple, TypeVar
 
 from PIL import Image
 
-from ovd_manifests.images import QUARTER_TURNS, Header, ImageError, decode_image, read_header, storable
-from ovd_manifests.records import ImageRecord
+from ovd_manifests.images import Header, ImageError, decode_image, read_header, storable
+from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_manifests.skipped import Skip, skip_image
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.geometry import clip_box
-from ovd_pipeline.datasets.img2dataset import ArchiveReader
+from ovd_pipeline.datasets.formats.img2dataset import ArchiveReader
+from ovd_pipeline.datasets.formats.labelme import embedded_image
+from ovd_pipeline.datasets.framing import (
+    Framing,
+    Size,
+    drawn_orientation,
+    oriented_size,
+    other_declared_size,
+    rule_out,
+    same_shape,
+)
+from ovd_pipeline.datasets.geometry import clip_box, scale_box
+from ovd_pipeline.datasets.masks import resize_mask
 from ovd_pipeline.datasets.plan import PlannedImage
 from ovd_pipeline.datasets.spec import Spec
 
@@ -30,8 +41,9 @@ class Loaded(NamedTuple):
 
 
 class Loader:
-    def __init__(self, spec: Spec, with_captions: bool) -> None:
-        self.spec, self.folders = spec, [Store(folder) for folder in spec.images]
+    def __init__(self, spec: Spec, with_captions: bool, framing: Framing) -> None:
+        self.spec, self.framing = spec, framing
+        self.folders = [Store(folder) for folder in spec.images]
         self.min_side = 1.0 if with_captions else 1e-6  # evaluation needs even the smallest boxes
         self.archives = ArchiveReader(Store(spec.annotations)) if spec.format == "webdataset" else None
 
@@ -41,22 +53,24 @@ class Loader:
             if planned.number in crashers:
                 raise ImageError("image crashes its decoder")
             data = self._read(planned)
-            record.orientation = self._orientation(read_header(io.BytesIO(data)), record)
+            header = read_header(io.BytesIO(data))
+            record.orientation = drawn_orientation(header, record, self.spec.exif, self.framing.exif)
+            drawn_size = self._drawn_size(header, record)
             data = storable(data)
             pixels = decode_image(data, record.orientation)
         except ImageError as error:
             return Loaded(record, b"", None, skip_image(record, str(error)), counts)
         counts["images_rotated"] += record.orientation != 1
-        counts["size_mismatches"] += bool(record.width) and (record.width, record.height) != pixels.size
+        if drawn_size and not self.spec.has_fractions:
+            counts["images_resized"] += 1
+        else:
+            counts["size_mismatches"] += bool(record.width) and (record.width, record.height) != pixels.size
         record.width, record.height = pixels.size
 
         kept, skips = [], []
         for item in record.objects:
-            if self.spec.format == "yolo":
-                x, y, width, height = (
-                    round(v * s, 3) for v, s in zip(item.bbox, pixels.size * 2, strict=True)
-                )
-                item.bbox = x, y, width, height
+            if drawn_size:
+                _resize_object(item, drawn_size, pixels.size)
             box = clip_box(item.bbox, *pixels.size)
             if min(box[2:]) < self.min_side:
                 reason = "degenerate box" if min(item.bbox[2:]) < self.min_side else "box outside the image"
@@ -71,20 +85,36 @@ class Loader:
     def _read(self, planned: PlannedImage) -> bytes:
         if self.archives:
             return self.archives.read(planned.file.name, planned.record.id)
-        return self.folders[planned.file.folder].read(planned.file.name)
+        folder, name = self.folders[planned.file.folder], planned.file.name
+        if self.spec.format == "labelme" and name.lower().endswith(".json"):
+            return embedded_image(folder.address(name))
+        return folder.read(name)
 
-    def _orientation(self, header: Header, record: ImageRecord) -> int:
-        if self.spec.exif == "ignore":
-            return 1
-        # Label Studio can declare the unturned size for boxes drawn on the turned picture; they give it away.
-        size = record.width, record.height
-        is_turned = not _boxes_fit(record, *size) and _boxes_fit(record, *reversed(size))
-        is_as_stored = header.orientation in QUARTER_TURNS and size == header.size != size[::-1]
-        return 1 if is_as_stored and not is_turned and self.spec.exif == "auto" else header.orientation
+    def _drawn_size(self, header: Header, record: ImageRecord) -> Size | None:
+        """The size that the boxes' numbers belong to, if it is not the picture's."""
+        if self.spec.has_fractions:
+            return 1, 1
+        size = oriented_size(header, record.orientation)
+        declared = other_declared_size(header, record, size)
+        if declared is None or not record.objects or self.framing.has_wrong_sizes:
+            return None
+        if self.spec.sizes == "scale":
+            return declared
+        if rule_out(record.objects, declared, size):
+            return None
+        if not same_shape(declared, size):
+            raise ImageError("image of another shape than its declared size")
+        return declared
 
 
-def _boxes_fit(record: ImageRecord, width: int, height: int) -> bool:
-    return all(x + w <= width + 2 and y + h <= height + 2 for x, y, w, h in (o.bbox for o in record.objects))
+def _resize_object(item: ObjectRecord, old: Size, new: Size) -> None:
+    across, down = new[0] / old[0], new[1] / old[1]
+    x, y, width, height = (round(value, 3) for value in scale_box(item.bbox, across, down))
+    item.bbox = x, y, width, height
+    if item.area:
+        item.area *= across * down
+    if item.segmentation:
+        item.segmentation = resize_mask(item.segmentation, old, new)
 
 
 def prefetch(function: Callable[[A], B], items: Iterable[A], threads: int, ahead: int) -> Iterator[B]:

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -13,17 +14,12 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import Benchmark
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.skipped import Skip, skip_image
-from ovd_pipeline.datasets.coco import read_coco
-from ovd_pipeline.datasets.coco_captions import read_coco_captions
-from ovd_pipeline.datasets.image_files import ImageFile, ImageFinder
-from ovd_pipeline.datasets.img2dataset import NOT_DOWNLOADED, Downloads
+from ovd_pipeline.datasets.image_files import AMBIGUOUS, ImageFile, ImageFinder, doubtful_names
+from ovd_pipeline.datasets.losses import require_images, require_objects
+from ovd_pipeline.datasets.reading import read_source
 from ovd_pipeline.datasets.selection import Selector
-from ovd_pipeline.datasets.source import Source
 from ovd_pipeline.datasets.spec import Spec
-from ovd_pipeline.datasets.splits import coco_split
-from ovd_pipeline.datasets.visual_genome import read_visual_genome
-from ovd_pipeline.datasets.voc import read_voc
-from ovd_pipeline.datasets.yolo import read_yolo
+from ovd_pipeline.datasets.survey import SURVEYED, Survey, looks_turned, survey
 
 MAX_SHARD_IMAGE_BYTES = 256 << 20
 _RECORD = msgspec.json.Decoder(ImageRecord)
@@ -40,6 +36,8 @@ class Plan:
     classes: list[ClassRecord]
     skips: list[Skip]
     benchmark: Benchmark | None = None  # the settings', or else what the annotations tell
+    split_from: str = ""  # the files that say which images are in the split
+    survey: Survey = field(default_factory=Survey)
     input_images: int = 0
     input_objects: int = 0
     records: list[bytes] = field(default_factory=list)  # as JSON, a fraction of the size of objects
@@ -53,12 +51,29 @@ class Plan:
     def image(self, number: int) -> PlannedImage:
         return PlannedImage(number, _RECORD.decode(self.records[number]), self.files[number])
 
+    def add(self, record: ImageRecord, file: ImageFile) -> None:
+        self.records.append(msgspec.json.encode(record))
+        self.files.append(file)
+        self.first_objects.append(self.objects + len(record.objects))
+
+    def revise(self, reason_to_skip: Callable[[PlannedImage], str | None]) -> None:
+        """Keep only the images for which there is no reason to skip them. The function may change them."""
+        before = replace(self)
+        self.records, self.files, self.first_objects = [], [], [0]
+        for image in map(before.image, range(len(before.files))):
+            if reason := reason_to_skip(image):
+                self.skips += skip_image(image.record, reason)
+            else:
+                self.add(image.record, image.file)
+
     def fingerprints(self) -> dict[str, str]:
         """Of what was read rather than of the files, so that moving or reformatting them changes nothing."""
         annotations = hashlib.sha256(msgspec.json.encode([self.classes, self.skips]))
         for record in self.records:
             annotations.update(record)
         sizes = hashlib.sha256(msgspec.json.encode([file.size for file in self.files]))
+        if self.survey.corrects_many:  # the same records then give other boxes
+            annotations.update(msgspec.json.encode(self.survey.framing))
         return {"annotations": annotations.hexdigest(), "images": sizes.hexdigest()}
 
     def locations(self) -> str:
@@ -78,28 +93,15 @@ class Plan:
         return [*starts, len(self.files)]
 
 
-def read_source(spec: Spec) -> Source:
-    if spec.format == "visual_genome":
-        return read_visual_genome(spec.annotations, needs_coco_ids=bool(spec.lvis_val))
-    if spec.format == "coco_captions":
-        return read_coco_captions(spec.annotations)
-    if spec.format == "voc":
-        return read_voc(spec.annotations, spec.split)
-    return (
-        read_yolo(spec.annotations, spec.split, spec.images)
-        if spec.format == "yolo"
-        else read_coco(spec.annotations)
-    )
-
-
 def make_plan(spec: Spec, with_captions: bool) -> Plan:
-    """Read and select, and find each image's file. No image is opened."""
-    finder = ImageFinder(spec.images, coco_split(spec.annotations) if spec.format == "coco" else "")
-    downloads = Downloads(spec.annotations) if spec.format == "webdataset" else None
-    source = Source(downloads.images(), []) if downloads else read_source(spec)
+    """Read and select, find each image's file, and check that the boxes belong to those files."""
+    finder = ImageFinder(spec.images)
+    source = read_source(spec, finder)
     spec = msgspec.structs.replace(spec, benchmark=spec.benchmark or source.benchmark)
     selector = Selector(spec, source.classes, keep_crowds=not with_captions)
-    plan, ids, absent = Plan(selector.classes, selector.skips, spec.benchmark), set(), []
+    plan = Plan(selector.classes, selector.skips, spec.benchmark, source.split_from)
+    ids: set[str] = set()
+    turned: list[tuple[ImageRecord, ImageFile]] = []
     for image in islice(source.images, spec.limit):
         if image.id in ids:
             raise UserError(f"{spec.annotations} has two images with the id {image.id}")
@@ -108,24 +110,43 @@ def make_plan(spec: Spec, with_captions: bool) -> Plan:
         plan.input_objects += len(image.objects)
         if not selector.select(image):
             continue
-        file = downloads.current_file if downloads else finder.find(image.file_name)
+        file = source.find_file(image) if source.find_file else finder.find(image.file_name, source.split)
         if isinstance(file, str):
             plan.skips += skip_image(image, file)
-            absent += [] if file in ("empty image", NOT_DOWNLOADED) else [(image.file_name, file)]
             continue
         selector.number_classes(image)
-        plan.records.append(msgspec.json.encode(image))
-        plan.files.append(file)
-        plan.first_objects.append(plan.objects + len(image.objects))
-    orphans = [skip for skip in source.orphans if not spec.limit or skip.image_id in ids]
-    plan.skips += orphans
-    plan.input_objects += len(orphans)
-    _check_enough_images(spec, plan, absent, finder)
-    if spec.format == "coco" and plan.objects > 2:
-        _check_in_pixels(spec, plan)
+        plan.add(image, file)
+        if len(turned) < SURVEYED and looks_turned(image):
+            turned.append((image, file))
+    for skip in source.left_out:
+        if not spec.limit or skip.image_id in ids:
+            plan.skips.append(skip)
+            plan.input_images += skip.object_id is None
+            plan.input_objects += skip.object_id is not None
+
+    if spec.format != "webdataset":  # whose images share files
+        _skip_namesakes(plan, finder)
+    require_images(spec, plan.skips, len(plan.files), finder)
     if spec.has_image_captions:
         _keep_images_with_concepts(spec, plan)
+        return plan
+    require_objects(plan.skips, plan.objects, spec.max_lost)
+    if not spec.has_fractions:
+        _require_pixels(spec, plan)
+        spread = map(plan.image, range(0, len(plan.files), -(-len(plan.files) // SURVEYED)))
+        plan.survey = survey(spec, [(each.record, each.file) for each in spread], turned, source.applies_exif)
     return plan
+
+
+def _skip_namesakes(plan: Plan, finder: ImageFinder) -> None:
+    """`cam1/a.jpg` and `cam2/a.jpg` cannot both be the one `a.jpg` that is there."""
+    paths = [finder.path_of(file) for file in plan.files]
+    names: dict[str, list[str]] = {path: [] for path, count in Counter(paths).items() if count > 1}
+    for number, path in enumerate(paths):
+        if path in names:
+            names[path].append(plan.image(number).record.file_name)
+    if doubtful := {name for path, each in names.items() for name in doubtful_names(each, path)}:
+        plan.revise(lambda image: AMBIGUOUS if image.record.file_name in doubtful else None)
 
 
 def _keep_images_with_concepts(spec: Spec, plan: Plan) -> None:
@@ -139,46 +160,18 @@ def _keep_images_with_concepts(spec: Spec, plan: Plan) -> None:
             f"no noun is frequent enough in the captions of {spec.annotations}: "
             "check that it has English captions, or lower --set frequency_above"
         )
-    plan.classes, kept = [ClassRecord(name, name, name) for name in names], 0
-    for number, rows in enumerate(concepts):
-        _, image, file = plan.image(number)
-        image.concepts = rows
-        if not rows:
-            plan.skips += skip_image(image, "no concept in its captions" if image.captions else "no caption")
-            continue
-        plan.records[kept], plan.files[kept] = msgspec.json.encode(image), file
-        kept += 1
-    del plan.records[kept:], plan.files[kept:], plan.first_objects[kept + 1 :]
+    plan.classes, rows = [ClassRecord(name, name, name) for name in names], iter(concepts)
+
+    def give_concepts(image: PlannedImage) -> str | None:
+        image.record.concepts = next(rows)
+        if image.record.concepts:
+            return None
+        return "no concept in its captions" if image.record.captions else "no caption"
+
+    plan.revise(give_concepts)
 
 
-def _check_in_pixels(spec: Spec, plan: Plan) -> None:
+def _require_pixels(spec: Spec, plan: Plan) -> None:
     boxes = (item.bbox for record in plan.records for item in _RECORD.decode(record).objects)
-    if all(max(box) <= 1 for box in boxes):
-        raise UserError(
-            f"the boxes in {spec.annotations} are fractions of their images; COCO's are in pixels"
-        )
-
-
-def _check_enough_images(spec: Spec, plan: Plan, absent: list[tuple[str, str]], finder: ImageFinder) -> None:
-    wanted = len(absent) + len(plan.files)
-    # In a handful of images, one or two missing files are no sign of a wrong folder.
-    if len(absent) > spec.max_missing * wanted and (len(absent) >= 5 or 2 * len(absent) > wanted):
-        example, folders = finder.example(), [store.url for store in finder.stores if store.exists()]
-        raise UserError(
-            "\n".join(
-                [
-                    f"{len(absent):,} of {wanted:,} images were not found.",
-                    f"  the annotations name, for example: {absent[0][0]} ({absent[0][1]})",
-                    f"  a file that is there: {example}" if example else "  there are no image files",
-                    f"  searched: {', '.join(dict.fromkeys(folders or spec.images))}",
-                    "Give their folder with --images DIR, or go on without them with --set max_missing=1.",
-                    *(["Official downloads:"] if spec.downloads else []),
-                    *(f"  {address}" for address in spec.downloads),
-                ]
-            )
-        )
-    if not plan.files:
-        reasons = Counter(skip.reason for skip in plan.skips if skip.object_id is None)
-        raise UserError(
-            f"{spec.annotations} gives no usable image" + "".join(f"; {r}: {n}" for r, n in reasons.items())
-        )
+    if plan.objects and all(max(box) <= 1 for box in boxes):
+        raise UserError(f"the boxes in {spec.annotations} are fractions of their images, and not in pixels")

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from ovd_corpus.names import folded
 from ovd_manifests.errors import UserError
-from ovd_pipeline.datasets.coco import Category, CocoImage
+from ovd_pipeline.datasets.formats.coco import Category, CocoImage
 from ovd_pipeline.datasets.source import id_text, read_json
 
 # What follows one of these is not the head of the name before it: "chime on the porch" is a chime.
@@ -28,7 +28,9 @@ _ENDINGS = [
         ("child", "children"),
     ),
 ]
-MIN_FUSED_HEAD = 5  # "windchime" ends in a chime, but "wheel" in no eel
+MIN_FUSED = 5  # letters: "blackleather" ends in leather, but "wheel" in no eel
+MAX_WORDS = 6  # that one held-out name may be spelt in
+NameMatch = Literal["anywhere", "head"]
 
 
 class LvisValidation(NamedTuple):
@@ -53,9 +55,16 @@ def read_lvis_validation(path: str) -> LvisValidation:
 
 
 class NameFilter:
-    def __init__(self, held_out: Iterable[str], allowed: Iterable[str], exempt: Iterable[str] = ()) -> None:
-        """`allowed` names pass although their head is held out; `exempt` ones pass whatever they are."""
+    def __init__(
+        self,
+        held_out: Iterable[str],
+        allowed: Iterable[str],
+        exempt: Iterable[str] = (),
+        match: NameMatch = "anywhere",
+    ) -> None:
+        """`allowed` names pass although a part of them is held out; `exempt` ones pass whatever they are."""
         self.held_out, self.allowed, self.exempt = map(_spellings, (held_out, allowed, exempt))
+        self.match = match
 
     def matches(self, name: str) -> bool:
         text = folded(name)
@@ -64,6 +73,8 @@ class NameFilter:
             return False
         if whole in self.held_out or whole in self.allowed:
             return whole in self.held_out
+        if self.match == "anywhere":
+            return self._has_held_out_part(re.findall(r"[^\W\d]+", " ".join(_words(text))))
         return any(self._has_held_out_head(_words(part)) for part in (text, *_PHRASE_BREAK.split(text)))
 
     def mentions(self, text: str) -> set[str]:
@@ -71,6 +82,31 @@ class NameFilter:
         words = _words(folded(text))
         spans = (words[start : start + length] for start in range(len(words)) for length in (1, 2, 3))
         return {" ".join(span) for span in spans if "".join(span) in self.held_out}
+
+    def _has_held_out_part(self, words: list[str]) -> bool:
+        """Whether some run of the words is held out, and is not just a part of a name that may pass."""
+        runs = {
+            (start, stop): "".join(words[start:stop])
+            for start in range(len(words))
+            for stop in range(start + 1, min(start + MAX_WORDS, len(words)) + 1)
+        }
+        passing = [
+            place
+            for place, run in runs.items()
+            if run in self.exempt or (run in self.allowed and run not in self.held_out)
+        ]
+        for (start, stop), run in runs.items():
+            is_held_out = run in self.held_out or (stop - start == 1 and self._is_fused(run))
+            if is_held_out and not any(first <= start and stop <= last for first, last in passing):
+                return True
+        return False
+
+    def _is_fused(self, word: str) -> bool:
+        """Whether a held-out name begins or ends it: "liquorbottle", "footlocker", "coiled"."""
+        stem = word.removesuffix("s")
+        starts = [stem[:length] for length in range(MIN_FUSED, len(stem))]
+        ends = [word[start:] for start in range(3, len(stem) - MIN_FUSED + 1)]
+        return any(part in self.held_out for part in (*starts, *ends, word.removesuffix("ed")))
 
     def _has_held_out_head(self, words: list[str]) -> bool:
         while words and words[-1].isdigit():  # "chime 2"
@@ -81,7 +117,7 @@ class NameFilter:
         heads = ["".join(words[start:]) for start in range(1, len(words))]
         if words[-1] not in self.allowed and words[-1] not in self.exempt:
             stem = len(words[-1].removesuffix("s"))
-            heads += [words[-1][start:] for start in range(3, stem - MIN_FUSED_HEAD + 1)]
+            heads += [words[-1][start:] for start in range(3, stem - MIN_FUSED + 1)]
         return any(head in self.held_out for head in heads)
 
 

@@ -8,7 +8,7 @@ from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_manifests.skipped import Skip, skip_image
-from ovd_pipeline.datasets.geometry import overlapping_pairs
+from ovd_pipeline.datasets.geometry import overlapping_pairs, with_positive_sides
 from ovd_pipeline.datasets.rare_names import NameFilter, read_lvis_validation
 from ovd_pipeline.datasets.source import read_text
 from ovd_pipeline.datasets.spec import Spec
@@ -71,17 +71,20 @@ class Selector:
         spec, base_names = self.spec, list[str]()
         if spec.lvis_val:
             self._validation_images, rare_names, base_names = read_lvis_validation(spec.lvis_val)
-            self._filters["LVIS-rare name"] = NameFilter(rare_names, base_names, spec.keep_names)
+            self._filters["LVIS-rare name"] = NameFilter(
+                rare_names, base_names, spec.keep_names, spec.name_match
+            )
         listed = read_text(spec.exclude_names_file).splitlines() if spec.exclude_names_file else []
         if spec.exclude_names or listed:
             self._filters["excluded name"] = NameFilter(
-                spec.exclude_names + listed, base_names, spec.keep_names
+                spec.exclude_names + listed, base_names, spec.keep_names, spec.name_match
             )
 
     def _adopt_classes(self, records: list[ClassRecord]) -> None:
         spec, labels = self.spec, {record.source_name for record in records}
         named = {*spec.names, *spec.base_classes, *spec.novel_classes}
-        is_partial = spec.format == "voc" and named & labels  # a VOC split knows only the classes that it has
+        # In these formats a split knows only the classes that it has.
+        is_partial = spec.format in ("voc", "labelme", "label_studio") and named & labels
         if not self._is_open and not is_partial and (unknown := sorted(named - labels)):
             raise UserError(
                 f"the settings name the class '{unknown[0]}', which {spec.annotations} does not have; "
@@ -89,6 +92,7 @@ class Selector:
             )
         if self._is_open and (spec.base_classes or spec.novel_classes):
             raise UserError("this dataset has no list of classes: use exclude_names instead of novel_classes")
+        rows: dict[tuple[str, bool], int] = {}  # no detector could tell two classes of one name apart
         for record in records:
             record.name = spec.names.get(record.source_name, record.name)
             if spec.benchmark != "fg_ovd" or not phrase(record.name):  # its texts are the queries, as written
@@ -98,7 +102,10 @@ class Selector:
                 self._fates.append("blank name")
             elif spec.base_classes and not record.novel and record.source_name not in spec.base_classes:
                 self._fates.append("class outside the benchmark")
+            elif (record.name, record.novel) in rows and spec.benchmark != "fg_ovd":
+                self._fates.append(rows[record.name, record.novel])
             else:
+                rows[record.name, record.novel] = len(self.classes)
                 self._fates.append(len(self.classes))
                 self.classes.append(record)
         if spec.remove_novel and not any(record.novel for record in self.classes):
@@ -131,6 +138,8 @@ class Selector:
             item.names, item.classes = [self.classes[fate].name], [fate]
             if self.spec.remove_novel and self.classes[fate].novel:
                 return "novel class"
+        if min(item.bbox[2:]) < 0:
+            item.bbox = with_positive_sides(item.bbox)
         x, y, width, height = item.bbox
         if not (width > 0 and height > 0 and math.isfinite(x + y + width + height)):
             return "degenerate box"

@@ -18,3 +18,4 @@ class ShardSettings(CaptionSettings, frozen=True, kw_only=True):
     compile: bool = True  # these two apply on a GPU, if they agree with the plain form at start-up
     cuda_graphs: bool = True
     max_missing: Annotated[float, Meta(ge=0, le=1)] = 0.2  # the share of images that may be absent
+    max_lost: Annotated[float, Meta(ge=0, le=1)] = 0.5  # the share of objects that may be unusable

@@ -3,10 +3,11 @@
 import hashlib
 import posixpath
 import re
+import shlex
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -16,7 +17,11 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import Benchmark
 from ovd_manifests.settings import Positive, bundled_names, find_yaml, read_yaml, resolve
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.exports import Format, detect_export, is_yolo_config
+from ovd_pipeline.datasets.exports import detect_export
+from ovd_pipeline.datasets.formats.telling import Format
+from ovd_pipeline.datasets.formats.yolo_config import is_yolo_yaml
+from ovd_pipeline.datasets.framing import Exif, Sizes
+from ovd_pipeline.datasets.rare_names import NameMatch
 from ovd_pipeline.datasets.shard_settings import ShardSettings
 
 PATH_KEYS = ("annotations", "images", "lvis_val", "exclude_names_file")
@@ -31,8 +36,9 @@ class Spec(ShardSettings, frozen=True, kw_only=True):
     split: str | None = None  # None: the export's training split, or all of it if it has no splits
     limit: Positive | None = None
     names: dict[str, str] = {}  # from the source's labels to phrases
-    exif: Literal["auto", "apply", "ignore"] = "auto"
-    downloads: list[str] = []  # shown when the data is missing
+    exif: Exif = "auto"
+    sizes: Sizes = "auto"  # what to do where an image has another size than the declared one
+    downloads: list[str] = []  # the addresses that `download` fetches
 
     benchmark: Benchmark | None = None
     base_classes: list[str] = []  # when given, classes that are neither base nor novel are left out
@@ -44,12 +50,22 @@ class Spec(ShardSettings, frozen=True, kw_only=True):
     exclude_names: list[str] = []
     exclude_names_file: str | None = None  # one name a line
     keep_names: list[str] = []  # exempt from both kinds of removal by name
+    name_match: NameMatch = "anywhere"  # where in a longer name a removed one counts
     # For image-caption sets: their vocabulary's threshold. None: 100, or less for a set smaller than COCO.
     frequency_above: Annotated[int, Meta(ge=0)] | None = None
 
     @property
     def has_image_captions(self) -> bool:
         return self.format in ("coco_captions", "webdataset")
+
+    @property
+    def removes_names(self) -> bool:
+        return bool(self.lvis_val or self.exclude_names or self.exclude_names_file)
+
+    @property
+    def has_fractions(self) -> bool:
+        """Whether boxes are read as fractions of their image, and not in pixels."""
+        return self.format in ("yolo", "label_studio")
 
 
 class Dataset(NamedTuple):
@@ -66,7 +82,7 @@ def load_spec(
         raise UserError(
             f"dataset '{argument}' is neither a path that exists nor one of: {', '.join(bundled)}"
         )
-    if argument in bundled or (argument.lower().endswith((".yaml", ".yml")) and not is_yolo_config(argument)):
+    if argument in bundled or (argument.lower().endswith((".yaml", ".yml")) and not is_yolo_yaml(argument)):
         values = read_yaml(find_yaml(argument, "datasets"), "datasets", partial(_adjust, data=data))
     else:
         values = {"annotations": argument}
@@ -80,7 +96,7 @@ def load_dataset(
 ) -> Dataset:
     """As `load_spec`, with the files checked and the format, annotation file and image folders settled."""
     spec = load_spec(argument, data, overrides, options)
-    _require_files(spec)
+    _require_files(spec, argument)
     name = argument if argument in bundled_names("datasets") else _path_name(argument)
     name += f"-{spec.split}" if (options or {}).get("split") else ""
     name += f"-limit{spec.limit}" if spec.limit else ""
@@ -88,6 +104,14 @@ def load_dataset(
     folders = list(dict.fromkeys(Store(folder).location for folder in (*spec.images, *found.images)))
     spec = msgspec.structs.replace(spec, annotations=found.annotations, format=found.format, images=folders)
     return Dataset(spec, re.sub(r"[^\w-]+", "_", name))
+
+
+def download_advice(spec: Spec, dataset: str = "DATASET") -> list[str]:
+    """Lines for a message about missing files."""
+    if not spec.downloads:
+        return []
+    addresses = [f"  {address}" for address in spec.downloads]
+    return [f"`ovd-pipeline download {shlex.quote(dataset)}` or `make data` fetches it from:", *addresses]
 
 
 def _adjust(values: dict[str, Any], path: Path, data: str) -> dict[str, Any]:
@@ -109,7 +133,7 @@ def _adjust(values: dict[str, Any], path: Path, data: str) -> dict[str, Any]:
     return adjusted
 
 
-def _require_files(spec: Spec) -> None:
+def _require_files(spec: Spec, argument: str) -> None:
     needed = [spec.annotations, spec.lvis_val, spec.exclude_names_file]
     if spec.format == "visual_genome":
         needed.insert(1, posixpath.join(posixpath.dirname(spec.annotations), "image_data.json"))
@@ -121,9 +145,7 @@ def _require_files(spec: Spec) -> None:
     lines += [f"  {folder}/   (images)" for folder in spec.images]
     if spec.lvis_val and not found[spec.lvis_val]:
         lines.append("LVIS's validation file says which images and names would leak into its benchmark.")
-    if spec.downloads:
-        lines += ["Official downloads:", *(f"  {address}" for address in spec.downloads)]
-    raise UserError("\n".join(lines))
+    raise UserError("\n".join(lines + download_advice(spec, argument)))
 
 
 def _path_name(argument: str) -> str:

@@ -27,7 +27,8 @@ def inspect_dataset(spec: Spec, out: Store) -> str:
     """Count everything, open images spread over the dataset, and draw a few, unusual ones among them."""
     earlier = LAYOUT.present(out)
     results = Results(out, earlier, _is_released_preview)
-    plan, loader = make_plan(spec, with_captions=True), Loader(spec, with_captions=True)
+    plan = make_plan(spec, with_captions=True)
+    loader = Loader(spec, True, plan.survey.framing)
     numbers = np.linspace(0, len(plan.files) - 1, min(IMAGES_OPENED, len(plan.files))).round().astype(int)
     skips, counts = list(plan.skips), Counter[str]()
     previews: list[str] = []
@@ -50,6 +51,7 @@ def inspect_dataset(spec: Spec, out: Store) -> str:
         )
     lines = [
         f"read: {plan.input_images:,} images, {plan.input_objects:,} objects",
+        *([f"split defined by: {plan.split_from}"] if plan.split_from else []),
         f"planned: {len(plan.files):,} images, {plan.objects:,} objects, {len(plan.classes):,} classes",
         "commonest: " + ", ".join(f"{name} {count:,}" for name, count in used.most_common(15)),
         f"images opened: {len(numbers):,}",

@@ -19,6 +19,7 @@ STAND_IN_NOTE = (
 _NOTES = {
     "boxes_clipped": "boxes clipped to their image",
     "size_mismatches": "images whose size is not the declared one",
+    "images_resized": "images resized since they were labelled, whose boxes were scaled",
     "images_rotated": "images turned by their EXIF orientation",
     "texts_truncated": "texts cut at the encoder's context length",
     "blank_captions": "blank captions",
@@ -64,6 +65,10 @@ def summarise(out: Store, manifest: Manifest) -> str:
             f"images: {counts['images']:,}, captions: {counts['image_captions']:,}, "
             f"concepts: {counts['classes']:,}"
         ]
+    if split_from := manifest.settings.get("split_from"):
+        lines.append(f"split defined by: {split_from}")
+    if manifest.settings.get("lvis_val") and manifest.settings.get("name_match", "head") == "head":
+        lines.append('rare classes were removed only as the heads of names, so "fedora hat" stayed')
     if wanted := manifest.settings.get("captions_per_object"):
         short = counts["objects_short_of_captions"]
         lines.append(f"captions: {counts['captions']:,}; objects with fewer than {wanted}: {short:,}")

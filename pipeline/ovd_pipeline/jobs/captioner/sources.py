@@ -14,10 +14,10 @@ from ovd_manifests.manifest import read_manifest
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.shards import read_shard
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.coco import read_image_ids
-from ovd_pipeline.datasets.coco_captions import read_coco_captions
+from ovd_pipeline.datasets.formats.coco import read_image_ids
+from ovd_pipeline.datasets.formats.coco_captions import read_coco_captions
+from ovd_pipeline.datasets.formats.img2dataset import Archive, ArchiveReader, list_archives, read_downloads
 from ovd_pipeline.datasets.image_files import ImageFinder
-from ovd_pipeline.datasets.img2dataset import Archive, ArchiveReader, list_archives, read_downloads
 from ovd_pipeline.datasets.spec import load_spec
 from ovd_pipeline.jobs.captioner.settings import SourceName, StyleSettings
 from ovd_pipeline.jobs.captioner.vg_phrases import FILES as VG_FILES

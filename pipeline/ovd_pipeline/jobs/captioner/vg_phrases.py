@@ -8,8 +8,8 @@ import msgspec
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import Box, ImageRecord, ObjectRecord
 from ovd_manifests.store import Store
+from ovd_pipeline.datasets.formats.visual_genome import Keyed, decode_record, read_image_data
 from ovd_pipeline.datasets.source import read_json
-from ovd_pipeline.datasets.visual_genome import Keyed, decode_record, read_image_data
 
 FILES = ("region_descriptions.json", "attributes.json", "relationships.json")
 

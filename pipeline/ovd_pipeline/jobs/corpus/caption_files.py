@@ -12,7 +12,7 @@ import ijson
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.img2dataset import Archive, list_archives, read_downloads
+from ovd_pipeline.datasets.formats.img2dataset import Archive, list_archives, read_downloads
 
 PIECE_BYTES = 16 << 20  # of a TSV file: about 100,000 captions
 _ADDRESS = re.compile(r'\s*"?\w+://')

@@ -147,7 +147,7 @@ class _Build:
 
     def select(self, sources: Sources) -> tuple[list[Concept], list[Concept]]:
         """The concepts that are kept, and those that --exclude removes."""
-        is_held_out = NameFilter(self.inputs.held_out, self.inputs.allowed).matches
+        is_held_out = NameFilter(self.inputs.held_out, self.inputs.allowed, match="head").matches
         kept: list[Concept] = []
         excluded: list[Concept] = []
         for concept in merge_sources(sources):

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import msgspec
+
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import MANIFEST, Manifest
+from ovd_manifests.manifest import MANIFEST, Manifest, read_manifest
 from ovd_manifests.ownership import claims
 from ovd_manifests.ownership.claims import Claim
 from ovd_manifests.settings import as_plain
@@ -23,6 +25,13 @@ def run_settings(spec: Spec, with_captions: bool) -> dict[str, Any]:
     unused = {"downloads", *(() if with_captions else CAPTION_KEYS)}
     settings = {key: value for key, value in as_plain(spec).items() if key not in unused}
     return {"command": "captions" if with_captions else "shards", **settings}
+
+
+def as_first_run(spec: Spec, out: Store) -> Spec:
+    """ovdkit 0.2 had no `name_match` and matched heads. An output of its own is checked by that rule."""
+    if spec.removes_names and out.exists(MANIFEST) and "name_match" not in read_manifest(out).settings:
+        return msgspec.structs.replace(spec, name_match="head")
+    return spec
 
 
 def binding_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from PIL import Image
 from ovd_manifests.checksums import file_info
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ObjectRecord
+from ovd_pipeline.datasets.formats.img2dataset import ArchiveReader, Places, parse_places
+from ovd_pipeline.datasets.framing import Framing
 from ovd_pipeline.datasets.geometry import crop_with_margin
-from ovd_pipeline.datasets.img2dataset import ArchiveReader, Places, parse_places
 from ovd_pipeline.datasets.loading import Loader
 from ovd_pipeline.datasets.plan import PlannedImage
 from ovd_pipeline.datasets.spec import Spec
@@ -38,10 +39,11 @@ class Context:
     ledger: Ledger
     images: StoredImages
     shard_starts: list[int]
+    framing: Framing
 
     @cached_property
     def loader(self) -> Loader:
-        loader = Loader(self.spec, self.with_captions)
+        loader = Loader(self.spec, self.with_captions, self.framing)
         if loader.archives:
             loader.archives = ArchiveReader(loader.archives.store, self._read_places)
         return loader

@@ -11,6 +11,7 @@ from ovd_manifests.manifest import Manifest
 from ovd_manifests.ownership.claims import WORK, finish
 from ovd_manifests.shards import LAYOUT
 from ovd_manifests.skipped import SKIPPED, write_skipped
+from ovd_pipeline.datasets.losses import require_objects
 from ovd_pipeline.datasets.plan import Plan
 from ovd_pipeline.engine.ledger import Ledger
 from ovd_pipeline.engine.task import Task, all_receipts, what_ran
@@ -37,6 +38,8 @@ def finish_output(
     if not counts["images"]:
         reasons = ", ".join(sorted({skip.reason for skip in skips if skip.object_id is None}))
         raise UserError(f"none of the {plan.input_images:,} images could be used: {reasons}")
+    if plan.objects:
+        require_objects(skips, counts["objects"], settings["max_lost"])
 
     written = {name: info for receipt in receipts for name, info in receipt.files.items()}
     files = {name: info for name, info in written.items() if not name.startswith(f"{WORK}/")}

@@ -87,6 +87,7 @@ def check_job(spec: Spec, out: Store, with_captions: bool, captions_from: Store 
     if with_captions and spec.has_image_captions:
         raise UserError(f"{spec.annotations} has no boxes to caption: use `shards` for an image-caption set")
     start = time.monotonic()
+    spec = claims.as_first_run(spec, out)
     plan = make_plan(spec, with_captions)
     spec = msgspec.structs.replace(spec, benchmark=plan.benchmark)
     if with_captions and plan.classes and all(record.name.isdigit() for record in plan.classes):
@@ -94,7 +95,7 @@ def check_job(spec: Spec, out: Store, with_captions: bool, captions_from: Store 
             "the classes are only numbers, which cannot be captioned: name them under `names:` in a "
             f"manifest, or with --set names.{plan.classes[0].source_name}=PHRASE"
         )
-    settings = claims.run_settings(spec, with_captions)
+    settings = claims.run_settings(spec, with_captions) | {"split_from": plan.split_from}
     inputs = plan.fingerprints()
     seconds = time.monotonic() - start
     earlier = claims.earlier_claim(out, settings, inputs)
@@ -140,7 +141,12 @@ def _store_plan(spec: Spec, plan: Plan, with_captions: bool, ledger: Ledger) -> 
     units = ledger.claim.units
     images = StoredImages(ledger.out, name, np.array(plan.first_objects))
     return Context(
-        spec, with_captions, ledger, images, plan.shard_starts(units["shard_images"], units["shard_objects"])
+        spec,
+        with_captions,
+        ledger,
+        images,
+        plan.shard_starts(units["shard_images"], units["shard_objects"]),
+        plan.survey.framing,
     )
 
 

@@ -1,7 +1,7 @@
 """The archives stage: a tar file of downloaded images in, the place of each image within it out."""
 
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.img2dataset import find_images, places_bytes
+from ovd_pipeline.datasets.formats.img2dataset import find_images, places_bytes
 from ovd_pipeline.engine.ledger import Receipt
 from ovd_pipeline.engine.task import Hardware
 from ovd_pipeline.jobs.shards.context import Context

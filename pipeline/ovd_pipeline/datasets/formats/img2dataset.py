@@ -18,6 +18,7 @@ from ovd_manifests.images import ImageError, is_image_name
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.image_files import MISSING, ImageFile
+from ovd_pipeline.datasets.source import Source
 
 NOT_DOWNLOADED = "download failed"
 
@@ -93,23 +94,22 @@ def _members(store: Store, name: str) -> Iterator[tuple[str, tarfile.TarInfo, ta
         raise UserError(f"{store.show(name)} is truncated or is not a tar file: {error}") from None
 
 
-class Downloads:
-    """The planner's view: the records, and where the image of the one just read is."""
+def read_img2dataset(folder: str) -> Source:
+    store = Store(folder)
+    files: dict[str, ImageFile] = {}  # of the archive that is being read, by key
 
-    def __init__(self, folder: str) -> None:
-        self.store = Store(folder)
-        self.current_file: ImageFile | str = MISSING  # or the reason that there is none
-
-    def images(self) -> Iterator[ImageRecord]:
-        for archive in list_archives(self.store):
-            downloads = read_downloads(self.store, archive)
-            mean_size = archive.size // max(1, sum(each.succeeded for each in downloads))
-            file = ImageFile(0, archive.name, mean_size)
-            for key, caption, succeeded in downloads:
-                self.current_file = file if succeeded else NOT_DOWNLOADED
+    def images() -> Iterator[ImageRecord]:
+        for archive in list_archives(store):
+            downloads = read_downloads(store, archive)
+            keys = [each.key for each in downloads if each.succeeded]
+            files.clear()
+            files.update(dict.fromkeys(keys, ImageFile(0, archive.name, archive.size // max(1, len(keys)))))
+            for key, caption, _ in downloads:
                 yield ImageRecord(
                     key, f"{archive.name}/{key}", 0, 0, [], captions=[caption] if caption else []
                 )
+
+    return Source(images(), [], find_file=lambda image: files.get(image.id, NOT_DOWNLOADED))
 
 
 def find_images(store: Store, archive: str) -> Places:

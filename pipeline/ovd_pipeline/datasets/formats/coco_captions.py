@@ -4,7 +4,7 @@ import msgspec
 
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.skipped import Skip
-from ovd_pipeline.datasets.coco import CocoImage, coco_id
+from ovd_pipeline.datasets.formats.coco import CocoImage, coco_id
 from ovd_pipeline.datasets.source import Id, Source, id_text, read_json
 
 

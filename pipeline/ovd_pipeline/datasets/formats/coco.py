@@ -1,5 +1,6 @@
 """COCO-style JSON: COCO and LVIS themselves, and what Roboflow, CVAT and Label Studio export."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -10,11 +11,18 @@ from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import Box, ImageRecord, ObjectRecord
 from ovd_manifests.skipped import Skip
-from ovd_pipeline.datasets.geometry import enclose_tilted
-from ovd_pipeline.datasets.source import NO_BOX, Id, Source, id_text, read_json
+from ovd_pipeline.datasets.geometry import enclose_points, enclose_tilted
+from ovd_pipeline.datasets.masks import enclose_mask
+from ovd_pipeline.datasets.source import NO_BOX, Id, Source, id_text, parse_number, read_json
+from ovd_pipeline.datasets.splits import coco_split
 
 _NULL = msgspec.Raw(b"null")
 _MASK = msgspec.json.Decoder(list[list[float] | float] | dict[str, Any] | None, strict=False)
+# What the numbers of a `bbox` are, by detectron2's number or name for it.
+_BOX_MODES = {
+    **dict.fromkeys(("1", "xywh", "xywh_abs"), "size"),
+    **dict.fromkeys(("0", "xyxy", "xyxy_abs"), "corners"),
+}
 
 
 class Category(msgspec.Struct):
@@ -44,6 +52,10 @@ class _Annotation(msgspec.Struct, gc=False):
     iscrowd: int | bool | None = 0
     segmentation: msgspec.Raw = _NULL  # parsed an image at a time: LVIS's would fill many gigabytes
     attributes: Any = None
+    bbox_mode: int | str | None = None
+    bbox_format: str | None = None
+    angle: float | None = None
+    rotation: float | None = None
     neg_category_ids: list[Id] | None = None  # FG-OVD: texts that are false of this object
 
 
@@ -54,6 +66,7 @@ class _Images(msgspec.Struct):
 class _File(_Images):
     annotations: list[_Annotation]
     categories: list[Category]
+    info: Any = None
 
 
 def read_coco(path: str) -> Source:
@@ -85,7 +98,7 @@ def read_coco(path: str) -> Source:
     def as_object(annotation: _Annotation) -> ObjectRecord:
         assert annotation.id is not None and annotation.category_id is not None
         row, mask = rows[id_text(annotation.category_id)], _mask(annotation, path)
-        box, crowd = _box(annotation, mask), bool(annotation.iscrowd)
+        box, crowd = _box(annotation, mask, path), bool(annotation.iscrowd)
         item = ObjectRecord(id_text(annotation.id), [labels[row]], [row], box, annotation.area, crowd)
         item.segmentation, item.negative_classes = mask, known(annotation.neg_category_ids or [])
         if len(item.negative_classes) < len(annotation.neg_category_ids or []):
@@ -106,7 +119,15 @@ def read_coco(path: str) -> Source:
             )
 
     is_described = any(annotation.neg_category_ids is not None for annotation in file.annotations)
-    return Source(images(), classes, tuple(orphans), "fg_ovd" if is_described else None)
+    return Source(
+        images(),
+        classes,
+        tuple(orphans),
+        "fg_ovd" if is_described else None,
+        split=coco_split(path),
+        split_from=posixpath.basename(path),
+        applies_exif=bool(re.search(r"(?i)label.?studio", str(file.info))),
+    )
 
 
 def read_image_ids(path: str) -> set[str]:
@@ -154,13 +175,26 @@ def _mask(annotation: _Annotation, path: str) -> Any:
     return [polygon for polygon in polygons if len(polygon) >= 6] or None
 
 
-def _box(annotation: _Annotation, mask: Any) -> Box:
-    if not annotation.bbox and isinstance(mask, list):
-        xs, ys = ([value for polygon in mask for value in polygon[start::2]] for start in (0, 1))
-        return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
-    numbers = [value for value in annotation.bbox or () if value is not None]
-    if len(numbers) != 4:
+def _box(annotation: _Annotation, mask: Any, path: str) -> Box:
+    def refusal(problem: str) -> UserError:
+        return UserError(f"{path}: annotation {annotation.id} {problem}")
+
+    if mask and not any(annotation.bbox or ()):
+        try:
+            return enclose_mask(mask)
+        except ValueError as error:
+            raise refusal(f"has no bbox, and a damaged mask: {error}") from None
+    if not annotation.bbox or None in annotation.bbox:
         return NO_BOX
-    x, y, width, height = numbers
+    if len(annotation.bbox) != 4:
+        raise refusal(f"has {len(annotation.bbox)} numbers in its bbox; COCO's are x, y, width and height")
+    if annotation.angle or annotation.rotation:
+        raise refusal("has an angle or rotation in an unknown unit: export upright boxes or polygons")
+    x, y, third, fourth = (value or 0.0 for value in annotation.bbox)
+    mode = annotation.bbox_format if annotation.bbox_mode is None else annotation.bbox_mode
+    form = "size" if mode is None else _BOX_MODES.get(str(mode).lower().removeprefix("boxmode."))
+    if form is None:
+        raise refusal(f"has the bbox_mode or bbox_format '{mode}': export x, y, width and height in pixels")
+    box = enclose_points([(x, y), (third, fourth)]) if form == "corners" else (x, y, third, fourth)
     degrees = annotation.attributes.get("rotation") if isinstance(annotation.attributes, dict) else None
-    return enclose_tilted((x, y, width, height), degrees if isinstance(degrees, int | float) else 0)
+    return enclose_tilted(box, parse_number(str(degrees), f"{path}, rotation")) if degrees else box

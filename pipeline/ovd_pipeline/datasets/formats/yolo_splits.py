@@ -1,0 +1,134 @@
+"""Which images of a YOLO dataset are in a split."""
+
+import posixpath
+from typing import NamedTuple
+
+from ovd_manifests.errors import UserError
+from ovd_manifests.images import is_image_name
+from ovd_pipeline.datasets.formats.yolo_config import Config
+from ovd_pipeline.datasets.formats.yolo_files import YoloFiles
+from ovd_pipeline.datasets.image_files import path_parts, shared_ending
+from ovd_pipeline.datasets.splits import SPLITS, choose_by_folder, choose_split, listing, standard_split
+
+EXACT = 1000  # the likeness of a path that is there as written
+
+
+class Claim(NamedTuple):
+    """Why an image is taken to be in a split."""
+
+    written: str  # the path in the split's definition
+    likeness: int  # how many parts of its end are there
+
+
+def split_images(files: YoloFiles, config: Config, wanted: str | None, where: str) -> tuple[list[str], str]:
+    """The images' paths, and what defined them. Listed images that are absent are among them."""
+    definitions = config.splits or _lists(files)
+    if not definitions:
+        return _by_folder(files, wanted)
+    split, places = choose_split(definitions, wanted, where), _Places(files, config.base)
+    members: dict[str, Claim] = {}
+    for entry in definitions[split]:
+        if (found := places.members(entry)) is None:
+            raise UserError(f"{where} names '{entry}', which is not there: give its dataset with --images")
+        members |= found
+    for other, entries in definitions.items():
+        for entry in entries if other != split else ():
+            _refuse_crossing(members, places.members(entry) or {}, other, where)
+    named_in = f"{posixpath.basename(where)}: " if config.splits else ""
+    return list(members), named_in + listing(
+        posixpath.basename(e) if e[0] == "/" else e for e in definitions[split]
+    )
+
+
+def _refuse_crossing(members: dict[str, Claim], others: dict[str, Claim], other: str, where: str) -> None:
+    """An image that was reached by the ending of a path is not taken from a split that names it as well."""
+    for image in members.keys() & others.keys():
+        ours, theirs = members[image], others[image]
+        if ours.written != theirs.written and ours.likeness < EXACT and ours.likeness <= theirs.likeness:
+            raise UserError(
+                f"{where} names '{ours.written}', which is not there, and what ends like it is the '{other}' "
+                "split's: mend the path, or give its dataset with --images"
+            )
+
+
+def _lists(files: YoloFiles) -> dict[str, list[str]]:
+    """Darknet's train.txt, and the like."""
+    lists: dict[str, list[str]] = {}
+    for path in files.spare_labels():
+        split = standard_split(posixpath.basename(path)[:-4])
+        if split in SPLITS and not any(files.box_lines(path)):
+            lists.setdefault(split, []).append(files.name(path))
+    return lists
+
+
+def _by_folder(files: YoloFiles, wanted: str | None) -> tuple[list[str], str]:
+    """A folder in which no image has labels is no part of any split. One may hold masks, or results."""
+    by_folder: dict[str, list[str]] = {}
+    for image in files.images:
+        by_folder.setdefault(posixpath.dirname(image), []).append(image)
+    labelled: dict[str, list[str]] = {}
+    for folder, images in by_folder.items():
+        if label := next((files.labels[image] for image in images if image in files.labels), None):
+            labelled[posixpath.dirname(files.name(label)) + "/" + files.name(folder)] = images
+    _, images = choose_by_folder(labelled, wanted, files.root)
+    folders = listing(f"{files.name(posixpath.dirname(image)) or '.'}/" for image in images)
+    return images, f"the images in {folders}"
+
+
+class _Places:
+    """Finds what a path means. Many name places on the exporting machine: `C:/sets/mine/images/train`."""
+
+    def __init__(self, files: YoloFiles, base: str) -> None:
+        self.files, self.base = files, base
+        self.roots = list(dict.fromkeys([files.root, *(store.root for store in files.finder.stores)]))
+        self.known: dict[str, str] = {}  # each file and folder, by its path without regard to case
+        for path in files.places:
+            while _key(path) not in self.known:
+                self.known[_key(path)] = path
+                path = posixpath.dirname(path)
+        self.by_stem = {_key(posixpath.splitext(image)[0]): image for image in files.images}
+
+    def members(self, entry: str) -> dict[str, Claim] | None:
+        """The images in a folder or a list, or the one that is named. None if nothing is there."""
+        written = posixpath.join(self.base, entry)
+        place, claim = self._find(written, [self.files.root], entry)
+        if place is None:
+            return None
+        if place not in self.files.places:
+            return dict.fromkeys(self.files.images_below(place), claim)
+        if is_image_name(place):
+            return {place: claim}
+        members = {}
+        for number, line in enumerate(self.files.text(place).replace("\\", "/").splitlines(), 1):
+            if line := line.strip():
+                if not is_image_name(line) and not self._find(line, [posixpath.dirname(place)])[0]:
+                    raise UserError(f"{self.files.address(place)}, line {number}: '{line[:80]}' is no image")
+                image, claim = self._find(line, [posixpath.dirname(place), self.files.root])
+                members[image or f"{self.files.root}/{line.lstrip('./')}"] = claim
+        return members
+
+    def _find(self, written: str, starts: list[str], short: str = "") -> tuple[str | None, Claim]:
+        """As written from each start, and otherwise by the longest ending that is here."""
+        for start in starts:
+            if place := self._existing(posixpath.normpath(posixpath.join(start, written))):
+                return place, Claim(written, EXACT)
+        parts = [part for part in written.split("/") if part not in ("", ".", "..")]
+        for first in range(len(parts)):
+            for root in (*starts, *self.roots):
+                if place := self._existing("/".join([root, *parts[first:]])):
+                    return place, Claim(written, shared_ending(written, place))
+        is_root = short.strip("./") == "" if short else False
+        for root in self.roots:
+            if is_root or shared_ending(written, root):
+                return root, Claim(written, shared_ending(written, root))
+        return None, Claim(written, 0)
+
+    def _existing(self, path: str) -> str | None:
+        if path in self.files.places:
+            return path
+        stem = posixpath.splitext(path)[0] if is_image_name(path) else path
+        return self.known.get(_key(path)) or self.by_stem.get(_key(stem))
+
+
+def _key(path: str) -> str:
+    return "/".join(path_parts(path))
