@@ -117,7 +117,7 @@ class Streams:
     def _view(self, record: ImageRecord, rng: random.Random) -> View:
         augment = self.recipe.augment
         if augment.kept_views:
-            number = rng.randrange(max(len(WHOLE_VIEWS), round(augment.kept_views / self.shards.images)))
+            number = rng.randrange(max(1, round(augment.kept_views / self.shards.images)))
             if number < len(WHOLE_VIEWS):
                 whole = plain_view(record.width, record.height, max(augment.short_sides), augment.max_side)
                 return whole._replace(flip=WHOLE_VIEWS[number] and augment.flip > 0)
