@@ -21,7 +21,8 @@ def match_concepts(
 
     A phrase counts as its longest ending in the vocabulary, so that one object gives one concept.
     """
-    counts, captions = Counter[str](), 0
+    counts = Counter[str]()
+    captions = 0
     mentioned: list[tuple[str, ...]] = []
     for texts in images:
         phrases = [sys.intern(phrase) for text in texts for phrase in noun_phrases(text)]

@@ -26,7 +26,8 @@ def spherical_kmeans(vectors: np.ndarray, clusters: int, seed: int, iterations: 
 
 def spread_seeds(vectors: np.ndarray, count: int, seed: int) -> list[int]:
     """Rows chosen by greedy k-means++. FAISS's own random rows end in clearly worse clusters."""
-    random, trials = np.random.default_rng(seed), 2 + int(np.log(count))
+    random = np.random.default_rng(seed)
+    trials = 2 + int(np.log(count))
     chosen = [int(random.integers(len(vectors)))]
     closeness = vectors @ vectors[chosen[0]]  # of each vector to its nearest seed
     while len(chosen) < count:

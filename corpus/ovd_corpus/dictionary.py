@@ -58,8 +58,10 @@ class Word(NamedTuple):
 def look_up(text: str) -> Word:
     if not text.replace("-", "").replace("'", "").isalpha() or len(text) > MAX_LETTERS:
         return Word(text, ADJECTIVE if text[0].isalnum() else _ROLES.get(lexicon.get(text), OTHER))
-    tag, lemmas = parser.find_tags([text])[0][1].partition("|")[0], getAllLemmas(text)
-    role, singulars = _ROLES.get(tag, OTHER), lemmas.get("NOUN", ())
+    tag = parser.find_tags([text])[0][1].partition("|")[0]
+    lemmas = getAllLemmas(text)
+    role = _ROLES.get(tag, OTHER)
+    singulars = lemmas.get("NOUN", ())
     if text in object_names() or text.removesuffix("s") in object_names():
         role = role if _is_known(text) else NOUN  # otherwise the tagger guessed from its ending
     elif role is NOUN and "ADJ" in lemmas and not singulars:

@@ -70,8 +70,10 @@ def nearest_clusters(vectors: np.ndarray, centroids: np.ndarray) -> np.ndarray:
 
 def nearest(queries: np.ndarray, vectors: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows of each query's `k` largest dot products, largest first, and those products: [queries, k]."""
-    k, step = min(k, len(vectors)), max(1, BLOCK // len(vectors))
-    rows, products = np.zeros((len(queries), k), np.int64), np.zeros((len(queries), k), np.float32)
+    k = min(k, len(vectors))
+    step = max(1, BLOCK // len(vectors))
+    rows = np.zeros((len(queries), k), np.int64)
+    products = np.zeros((len(queries), k), np.float32)
     for start in range(0, len(queries), step):
         block = queries[start : start + step].astype(np.float32, copy=False) @ vectors.T
         top = block.argmax(axis=1)[:, None] if k == 1 else np.argpartition(block, -k, axis=1)[:, -k:]

@@ -40,7 +40,10 @@ def noun_phrases(caption: str) -> list[str]:
     words = [look_up(token) for token in _TOKEN.findall(concept_name(caption))]
     phrases: list[str] = []
     run: list[Word] = []
-    before, earlier_role, role, opener = _END, EDGE, EDGE, ""
+    before = _END
+    earlier_role = EDGE
+    role = EDGE
+    opener = ""
     for word, after in zip([*words, _END], [*words[1:], _END, _END], strict=False):
         is_object = role in (VERB, PARTICIPLE) and earlier_role not in _BEFORE_NOUNS  # "men riding horses"
         is_pair = not is_object and (before.text, word.singular) in object_pairs()

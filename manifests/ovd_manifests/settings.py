@@ -85,7 +85,8 @@ def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> l
     """A line for each value that differs between two plain dictionaries."""
     lines = []
     for key in sorted(old.keys() | new.keys()):
-        before, after = old.get(key), new.get(key)
+        before = old.get(key)
+        after = new.get(key)
         if isinstance(before, dict) and isinstance(after, dict):
             lines += differences(before, after, f"{prefix}{key}.")
         elif before != after:

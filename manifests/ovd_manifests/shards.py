@@ -61,7 +61,8 @@ def read_shard(store: Store, name: str, images: int) -> Iterator[Sample]:
         try:
             for _, files in groupby(_members(file), lambda member: member[0]):
                 members = {extension: data for _, extension, data in files}
-                record, embeddings = _RECORD.decode(members.pop("json")), parse_array(members.pop("npy"))
+                record = _RECORD.decode(members.pop("json"))
+                embeddings = parse_array(members.pop("npy"))
                 (image,) = members.values()
                 count += 1
                 yield Sample(image, record, embeddings)

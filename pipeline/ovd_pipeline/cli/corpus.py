@@ -44,7 +44,8 @@ def corpus_clusters(
 
     if more_captions and (not captions or concepts or exclude):
         raise UserError(f"put --captions, --concepts or --exclude before '{more_captions[0]}'")
-    settings, store = resolve(CorpusSettings, {}, overrides, "corpus-clusters"), Store(out)
+    settings = resolve(CorpusSettings, {}, overrides, "corpus-clusters")
+    store = Store(out)
     inputs = read_inputs(data, [*(captions or ()), *(more_captions or ())], concepts or (), exclude or ())
     with Runner(address, workers, settings.threads, nodes) as runner:
         manifest = build_corpus(settings, inputs, store, runner)

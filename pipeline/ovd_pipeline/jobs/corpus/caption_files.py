@@ -34,7 +34,8 @@ def cut_into_pieces(path: str) -> list[Piece]:
         pieces = [Piece(store.location, "tar", range(each.size), each) for each in list_archives(store)]
     else:
         with store.open("") as file:
-            start, size = file.read(1024), file.seek(0, 2)
+            start = file.read(1024)
+            size = file.seek(0, 2)
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise UserError(f"{path} is UTF-16 text: save it as UTF-8")
         if path.lower().endswith(".json") or re.match(rb'\s*\{\s*"', start.removeprefix(codecs.BOM_UTF8)):
@@ -87,9 +88,12 @@ def _tsv_captions(file: BinaryIO, piece: Piece) -> Iterator[str]:
     header = [cell.strip('" ').lower() for cell in first]
     has_header = "caption" in header and not any(map(_ADDRESS.match, first))
     if has_header:
-        width, column, start = len(header), header.index("caption"), file.tell()
+        width = len(header)
+        column = header.index("caption")
+        start = file.tell()
     else:
-        width, column = 2, int(bool(first and _ADDRESS.match(first[0])))
+        width = 2
+        column = int(bool(first and _ADDRESS.match(first[0])))
     if piece.span.start > start:
         file.seek(piece.span.start - 1)
         start = piece.span.start - 1 + len(file.readline())

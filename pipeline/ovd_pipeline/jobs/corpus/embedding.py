@@ -8,11 +8,14 @@ from ovd_pipeline.engine.task import Hardware
 
 class ConceptStage:
     def __init__(self, ledger: Ledger, folder: str, texts: list[str], hardware: Hardware) -> None:
-        self.ledger, self.folder, self.texts = ledger, folder, texts
+        self.ledger = ledger
+        self.folder = folder
+        self.texts = texts
         self.encoder = load_text_encoder(ledger.claim.models["text_encoder"], hardware)
 
     def __call__(self, unit: int) -> Receipt:
-        size, truncated = self.ledger.claim.units["concepts"], self.encoder.truncated
+        size = self.ledger.claim.units["concepts"]
+        truncated = self.encoder.truncated
         embeddings = self.encoder.encode(self.texts[unit * size : (unit + 1) * size]).astype("float16")
         files = self.ledger.write(f"{self.folder}/{unit:06d}.npy", array_bytes(embeddings))
         return Receipt(files, {"texts_truncated": self.encoder.truncated - truncated})

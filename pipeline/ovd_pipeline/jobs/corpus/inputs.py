@@ -41,7 +41,8 @@ def digest(value: object) -> str:
 def read_inputs(
     data: str, captions: Sequence[str] = (), lists: Sequence[str] = (), exclude: Sequence[str] = ()
 ) -> Inputs:
-    caption_paths, list_paths = _distinct(captions or training_captions(data)), _distinct(lists)
+    caption_paths = _distinct(captions or training_captions(data))
+    list_paths = _distinct(lists)
     names = [_file_name(path) for path in (*caption_paths, *list_paths)] + [
         IMAGENET,
         CLIP_NOUNS,
@@ -62,7 +63,8 @@ def read_inputs(
 
 def training_captions(data: str) -> list[str]:
     """COCO's and CC3M's, where the data folder has them. CC3M's TSV is the fuller of its two forms."""
-    store, coco = Store(data), "coco/annotations/captions_train2017.json"
+    store = Store(data)
+    coco = "coco/annotations/captions_train2017.json"
     files = store.sizes("cc3m")
     tables = [name for name in files if name.endswith(".tsv") and "val" not in name.lower()]
     downloads = ["cc3m"] if any(name.endswith(".tar") for name in files) else []

@@ -111,7 +111,9 @@ class _Build:
     """The steps of a run, and what they count."""
 
     def __init__(self, settings: CorpusSettings, inputs: Inputs, runner: Runner) -> None:
-        self.settings, self.inputs, self.runner = settings, inputs, runner
+        self.settings = settings
+        self.inputs = inputs
+        self.runner = runner
         self.counts = Counter(
             lines_without_letters=sum(each.without_letters for each in inputs.lists.values())
         )
@@ -125,7 +127,8 @@ class _Build:
 
     def mine(self, ledger: Ledger) -> Sources:
         """The frequent concepts of each caption source."""
-        captions, threshold = self.inputs.captions, self.settings.frequency_above
+        captions = self.inputs.captions
+        threshold = self.settings.frequency_above
         pieces = [piece for each in captions.values() for piece in each]
         stage = partial(build_stage, "ovd_pipeline.jobs.corpus.mining", "MiningStage", ledger, pieces)
         sizes = [-(-len(piece.span) // 1_000_000) for piece in pieces]
@@ -180,7 +183,9 @@ class _Build:
         """In this process, which has all the cores and no torch, beside which FAISS crashes on macOS."""
         from ovd_corpus.clusters import spherical_kmeans
 
-        out, settings, files = ledger.out, self.settings, {}
+        out = ledger.out
+        settings = self.settings
+        files = {}
         with self.timing("clustering"):
             embeddings = read_array(out, EMBEDDINGS)
             for clusters in settings.cluster_counts:

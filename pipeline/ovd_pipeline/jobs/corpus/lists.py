@@ -32,7 +32,8 @@ def read_list(path: str) -> ConceptList:
         for number, line in enumerate(text.splitlines(), 1)
         if not _NO_ENTRY.fullmatch(line)
     ]
-    mentions, without_letters = Counter[str](), 0
+    mentions = Counter[str]()
+    without_letters = 0
     for number, line in lines:
         if len(line) > MAX_NAME_LENGTH:
             raise UserError(f"{path}, line {number}: a concept has at most {MAX_NAME_LENGTH} characters")

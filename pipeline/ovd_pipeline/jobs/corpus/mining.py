@@ -13,7 +13,8 @@ from ovd_pipeline.jobs.corpus.caption_files import Piece, read_captions
 
 class MiningStage:
     def __init__(self, ledger: Ledger, pieces: list[Piece], hardware: Hardware) -> None:
-        self.ledger, self.pieces = ledger, pieces
+        self.ledger = ledger
+        self.pieces = pieces
 
     def __call__(self, unit: int) -> Receipt:
         counts = Counter[str]()
