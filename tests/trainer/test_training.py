@@ -120,6 +120,25 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(shar
     assert all(weight.abs().max() < 100 for weight in Checkpoint(tmp_path).tensors("model").values())
 
 
+def test_float16_has_the_loss_and_gradient_of_float32(shards, tmp_path):
+    for precision in ("float16", "float32"):
+        recipe = tiny_recipe("steps=1", "model.dropout=0", f"run.precision={precision}")
+        train(recipe, shards, Store(tmp_path / precision), CPU)
+    for name in ("loss/total", "optimizer/norm"):
+        assert curve(tmp_path / "float16", name) == pytest.approx(curve(tmp_path / "float32", name), rel=0.02)
+
+
+def test_an_overflow_in_float16_skips_the_step_and_lowers_the_scale_for_good(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr("ovd_trainer.training.optimizer.FIRST_LOSS_SCALE", 2.0**40)
+    weights = []
+    for steps in (1, 2):
+        train(tiny_recipe(f"steps={steps}", "run.precision=float16"), shards, Store(tmp_path), CPU)
+        assert Checkpoint(tmp_path).tensors("optimizer")["loss_scale/scale"] == 2.0 ** (40 - steps)
+        weights.append(Checkpoint(tmp_path).tensors("model"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    assert curve(tmp_path, "optimizer/skipped_share") == {1: 1, 2: 1}
+
+
 def test_a_finished_run_is_left_alone_but_can_be_extended(shards, short_run, tmp_path):
     out = Store(shutil.copytree(short_run, tmp_path / "run"))
     assert saved_names(out) == [f"checkpoints/step-0000000{step}.safetensors" for step in (3, 4)]

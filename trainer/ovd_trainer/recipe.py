@@ -222,7 +222,7 @@ class ExecutionSettings(Settings, frozen=True):
 
     micro_batch: Positive = 4  # the most images on a device at once
     workers: Count | None = None  # loader processes for each rank: 4 with a GPU, otherwise none
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     compile: bool | None = None  # on with a GPU
     log_every: Positive = 20
     checkpoint_every: Positive = 1000

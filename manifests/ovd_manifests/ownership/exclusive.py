@@ -42,14 +42,18 @@ class Owner:
             raise UserError(f"{self.out.show()} was deleted or taken by another run, so this one has stopped")
 
 
+def check_names_free(out: Store, layout: Layout, released: Recogniser = recognise_nothing) -> None:
+    present = layout.present(out)  # listed first, since a rival signs the folder before it writes
+    if not out.exists(_OWNER):
+        refuse_foreign_files(out, [name for name in present if not released(out, name)])
+
+
 @contextmanager
 def exclusive_use(out: Store, layout: Layout, released: Recogniser = recognise_nothing) -> Iterator[Owner]:
     """Refuses a folder that another live process is using, or where others' files have the layout's names."""
     if not out.is_local:
         raise UserError(f"--out {out.show()} must be a local or mounted folder")
-    present = layout.present(out)
-    if not out.exists(_OWNER):
-        refuse_foreign_files(out, [name for name in present if not released(out, name)])
+    check_names_free(out, layout, released)
     with _lock(out):
         signature = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n".encode()
         out.write(_OWNER, signature)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ovd_manifests.cli import Overrides
+from ovd_manifests.cli import DryRun, Overrides
 from ovd_manifests.manifest import read_manifest
 from ovd_manifests.store import Store
 from ovd_trainer.cli.options import RecipeName, Shards, default_out
@@ -26,6 +26,7 @@ def train(
     out: Annotated[str | None, Option(metavar="DIR", help="[default: out/train-RECIPE-SHARDS]")] = None,
     init: Annotated[str | None, Option(metavar="CHECKPOINT", help="Start from these weights.")] = None,
     overrides: Overrides = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Train a detector, or resume. Start it with torchrun to use several GPUs."""
     settings = load_recipe(recipe, overrides)
@@ -35,16 +36,23 @@ def train(
     from ovd_trainer.distributed import join_ranks
     from ovd_trainer.training import loop
     from ovd_trainer.training.additions import OtherInputs
+    from ovd_trainer.training.dry_run import forecast_training
 
     store = Store(out or default_out("train", Path(recipe).stem, shards))
-    training = ShardSet(shards)
-    settings = settings.sized_for(training.images)
-    validation = ShardSet(val_shards) if val_shards else None
-    others = OtherInputs(
-        ShardSet(caption_shards) if caption_shards else None, Corpus(Store(corpus)) if corpus else None
-    )
     with join_ranks() as ranks:
-        if not loop.train(settings, training, store, ranks, validation, init, others):
-            ranks.say(f"Stopped, and saved in {store.show()}. The same command resumes.")
-            raise typer.Exit(STOPPED)
-        ranks.say(f"Trained for {settings.steps:,} steps: {store.show()}")
+        training = ShardSet(shards)
+        settings = settings.sized_for(training.images)
+        validation = ShardSet(val_shards) if val_shards else None
+        others = OtherInputs(
+            ShardSet(caption_shards) if caption_shards else None, Corpus(Store(corpus)) if corpus else None
+        )
+        if dry_run:
+            forecast = forecast_training(settings, training, store, ranks, validation, init, others)
+            if ranks.is_first:
+                print(forecast)
+            return
+        is_finished = loop.train(settings, training, store, ranks, validation, init, others)
+    if not is_finished:
+        ranks.say(f"Stopped, and saved in {store.show()}. The same command resumes.")
+        raise typer.Exit(STOPPED)
+    ranks.say(f"Trained for {settings.steps:,} steps: {store.show()}")

@@ -117,7 +117,7 @@ class Streams:
     def _view(self, record: ImageRecord, rng: random.Random) -> View:
         augment = self.recipe.augment
         if augment.kept_views:
-            number = rng.randrange(max(1, round(augment.kept_views / self.shards.images)))
+            number = rng.randrange(views_of_each(self.shards.images, augment.kept_views))
             if number < len(WHOLE_VIEWS):
                 whole = plain_view(record.width, record.height, max(augment.short_sides), augment.max_side)
                 return whole._replace(flip=WHOLE_VIEWS[number] and augment.flip > 0)
@@ -127,6 +127,10 @@ class Streams:
             return random_view(record.width, record.height, augment, rng)
         weights = [self.shards.classes[item.classes[0]].object_count ** -RARITY_POWER for item in objects]
         return close_up(record.width, record.height, rng.choices(objects, weights)[0].bbox, augment, rng)
+
+
+def views_of_each(images: int, kept_views: int) -> int:
+    return max(1, round(kept_views / images))
 
 
 def _shape_order(visit: Visit) -> tuple[bool, int, int]:

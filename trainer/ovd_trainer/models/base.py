@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ovd_corpus.hardware import choose_dtype
+from ovd_corpus.hardware import fastest_dtype
 from ovd_manifests.manifest import ModelRef
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.negatives import Vocabulary
@@ -68,6 +68,10 @@ class DetectionModel(nn.Module, ABC):
     def keep_features(self) -> None:
         """From now on the same images will be seen again and again."""
 
+    def cached_view_bytes(self) -> int:
+        """What `keep_features` has kept of each view so far, on average; 0 if it keeps nothing."""
+        return 0
+
     def count(self, batch: Batch) -> Tensor | None:
         """What losses are divided by, beyond objects and images. `Vocabulary.step_counts` is its total."""
         return None
@@ -88,8 +92,10 @@ def text_similarity(features: Tensor, texts: Tensor) -> Tensor:
 
 
 def mixed_precision(device: torch.device, settings: ExecutionSettings) -> torch.autocast:
-    enabled = choose_dtype(device, settings.precision) == torch.bfloat16
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled)
+    dtype = fastest_dtype(device, settings.precision)
+    if dtype == torch.float32:
+        return torch.autocast(device.type, enabled=False)
+    return torch.autocast(device.type, dtype)
 
 
 def full_precision(like: Tensor) -> torch.autocast:

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ovd_manifests.errors import UserError
-from ovd_manifests.ownership.exclusive import Owner, exclusive_use
+from ovd_manifests.forecast import check_writable
+from ovd_manifests.ownership.exclusive import Owner, check_names_free, exclusive_use
 from ovd_manifests.ownership.layout import Layout
 from ovd_manifests.store import Store
 from ovd_trainer import checkpoint
@@ -14,6 +15,21 @@ from ovd_trainer.training import curves
 from ovd_trainer.training.state import State
 
 LAYOUT = Layout(f"{checkpoint.NAMES}|{re.escape(checkpoint.BEST)}", (checkpoint.FOLDER, curves.FOLDER))
+
+
+def check_local(out: Store) -> None:
+    if not out.is_local:
+        raise UserError(
+            f"--out {out.show()} is not a local or mounted folder, which TensorBoard needs to append its "
+            "curves: train into one, and copy it afterwards"
+        )
+
+
+def check_usable(out: Store) -> None:
+    """Refuse a folder that a run could not use, without taking it."""
+    check_local(out)
+    check_writable(out)
+    check_names_free(out, LAYOUT, checkpoint.looks_like_checkpoint)
 
 
 @dataclass

@@ -3,11 +3,14 @@
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
@@ -19,12 +22,17 @@ from ovd_trainer.data.streams import Streams
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.training.additions import OtherInputs
-from ovd_trainer.training.folder import RunFolder
+from ovd_trainer.training.folder import RunFolder, check_local
 from ovd_trainer.training.optimizer import learning_rate
 from ovd_trainer.training.progress import Progress
 from ovd_trainer.training.state import State, open_state
 from ovd_trainer.training.step import StepData, accumulate, advance, exchange, prepare
 from ovd_trainer.training.validation import Validator, forget_best
+
+
+class TakenStep(NamedTuple):
+    figures: dict[str, float]  # by the name of their curves
+    waited: float  # seconds, for the data
 
 
 def train(
@@ -37,11 +45,7 @@ def train(
     others: OtherInputs | None = None,
 ) -> bool:
     """Train, or resume, in `out`. False if a signal stopped the run first."""
-    if not out.is_local:
-        raise UserError(
-            f"--out {out.url} is not a local or mounted folder, which TensorBoard needs to append its "
-            "curves: train into one, and copy it afterwards"
-        )
+    check_local(out)
     recipe = recipe.sized_for(shards.images)
     with ExitStack() as held:
         folder = RunFolder(out, ranks, held)
@@ -61,7 +65,7 @@ def train(
                     progress.plot(state.step, validator.run())
 
             with _stop_signals() as stop:
-                for _ in _steps(state, folder, ranks, progress, stop):
+                for _ in _checkpoints(state, folder, progress, stop):
                     if not validator:
                         forget_best(folder)
                     is_due = state.step % recipe.run.evaluate_every == 0 and state.step < recipe.steps
@@ -74,13 +78,28 @@ def train(
     return True
 
 
-def _steps(
-    state: State, folder: RunFolder, ranks: Ranks, progress: Progress, stop: threading.Event
+def _checkpoints(
+    state: State, folder: RunFolder, progress: Progress, stop: threading.Event
 ) -> Iterator[None]:
     """Train, pausing after each checkpoint. There is one before each evaluation."""
     recipe = state.recipe
-    run = state.recipe.run
-    module = prepare(state.model, run, ranks)
+    intervals = (recipe.run.checkpoint_every, recipe.run.evaluate_every, recipe.steps)
+    module = prepare(state.model, recipe.run, folder.ranks)
+    with closing(take_steps(state, module, folder.ranks, folder.out, stop.is_set)) as steps:
+        for step in steps:
+            progress.step(state.step, step.figures, step.waited)
+            if any(state.step % every == 0 for every in intervals):
+                folder.save(state)
+                yield
+    if state.step < recipe.steps:
+        folder.save(state)
+
+
+def take_steps(
+    state: State, module: nn.Module, ranks: Ranks, out: Store, stopping: Callable[[], bool]
+) -> Generator[TakenStep, None, None]:
+    """Until the recipe's last step, or until any rank is `stopping`. It writes nothing."""
+    recipe = state.recipe
     with ExitStack() as loaders:
 
         def reader(
@@ -88,36 +107,41 @@ def _steps(
         ) -> Callable[[], StepData]:
             loader = load_steps(Streams(shards, settings, labels, at.layout), at.cursors, state.step, ranks)
             loaders.enter_context(closing(loader))
-            return partial(exchange, partial(next, loader), stop.is_set, ranks)
+            return partial(exchange, partial(next, loader), stopping, ranks)
 
         read_boxes = reader(state.shards, recipe, state.labeller, state.position)
         read_captions = None
         if (captions := state.additions.captions) and state.caption_position:
             read_captions = reader(captions.shards, captions.recipe, captions, state.caption_position)
         while state.step < recipe.steps:
-            with progress.waiting_for_data():
-                data = read_boxes()
-                captioned = read_captions() if read_captions else None
+            start = time.perf_counter()
+            data = read_boxes()
+            captioned = read_captions() if read_captions else None
+            waited = time.perf_counter() - start
             if data.stop:
-                folder.save(state)
                 return
-            losses = accumulate(state, module, data, ranks, captioned)
-            figures = {f"loss/{name}": loss for name, loss in losses.items()}
-            figures["optimizer/norm"] = state.optimizer.clip()
-            values = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
-            _check_finite(values, state.step + 1, folder.out)
-            rate = learning_rate(recipe.optimizer, state.step, recipe.steps)
-            state.optimizer.step(rate)
+            figures = _update(state, accumulate(state, module, data, ranks, captioned), out)
             advance(state, data, captioned)
-            values["data/boxes_cropped_away"] = sum(each.cropped_away for each in data.everyone)
+            figures["data/boxes_cropped_away"] = sum(each.cropped_away for each in data.everyone)
             if recipe.has_masks:
-                values["data/boxes_without_masks"] = sum(each.without_masks for each in data.everyone)
-            progress.step(state.step, values | {"optimizer/lr": rate})
-            if any(
-                state.step % every == 0 for every in (run.checkpoint_every, run.evaluate_every, recipe.steps)
-            ):
-                folder.save(state)
-                yield
+                figures["data/boxes_without_masks"] = sum(each.without_masks for each in data.everyone)
+            yield TakenStep(figures, waited)
+
+
+def _update(state: State, losses: dict[str, torch.Tensor], out: Store) -> dict[str, float]:
+    """Apply the gradients to the weights, and give the step's figures."""
+    tensors = {f"loss/{name}": loss for name, loss in losses.items()}
+    tensors["optimizer/norm"] = state.optimizer.clip()
+    figures = dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
+    is_skipped = state.optimizer.has_overflowed(figures["optimizer/norm"])
+    if is_skipped:
+        del figures["optimizer/norm"]
+    _check_finite(figures, state.step + 1, out)
+    figures["optimizer/lr"] = learning_rate(state.recipe.optimizer, state.step, state.recipe.steps)
+    state.optimizer.step(figures["optimizer/lr"], is_skipped)
+    if state.optimizer.scaler.is_enabled():
+        figures["optimizer/skipped_share"] = float(is_skipped)
+    return figures
 
 
 def _check_finite(values: dict[str, float], step: int, out: Store) -> None:

@@ -12,6 +12,8 @@ from ovd_trainer.training.muon import Muon
 
 MUON_FACTOR = 6.0  # its rate, as a multiple of that of AdamW, which takes the other parameters
 MUON_LEAST_SIDE = 32  # narrower matrices read pixels or give outputs
+FIRST_LOSS_SCALE = 2.0**10  # torch's own, 2**16, would have a run skip its first steps
+LOSS_SCALE = "loss_scale"  # among a checkpoint's tensors
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
@@ -23,9 +25,13 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, model: DetectionModel, settings: OptimizerSettings) -> None:
+    def __init__(self, model: DetectionModel, settings: OptimizerSettings, in_float16: bool = False) -> None:
+        """In float16 small gradients would round to zero, so the losses are scaled up by `scaler`."""
         self.settings = settings
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        self.scaler = torch.GradScaler(
+            next(model.parameters()).device.type, FIRST_LOSS_SCALE, enabled=in_float16
+        )
 
         def groups(names: list[str], scale: float = 1.0) -> list[dict[str, Any]]:
             return [
@@ -53,6 +59,8 @@ class Optimizer:
 
     def clip(self) -> Tensor:
         """Clip the gradients, and return the norm that they had."""
+        for optimizer in self.inner:
+            self.scaler.unscale_(optimizer)
         parameters = list(self.parameters.values())
         norm = torch.nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
         if self.settings.clip_norm:
@@ -61,20 +69,32 @@ class Optimizer:
             torch.nn.utils.clip_grad_value_(parameters, self.settings.clip_value)
         return norm
 
-    def step(self, rate: float) -> None:
+    def has_overflowed(self, norm: float) -> bool:
+        """Whether the loss scale may be to blame for a gradient that is not finite."""
+        return not math.isfinite(norm) and self.scaler.get_scale() > 1
+
+    def step(self, rate: float, skip: bool = False) -> None:
+        """Skipped after an overflow, it only lowers the loss scale."""
         for optimizer in self.inner:
             for group in optimizer.param_groups:
                 group["lr"] = rate * group["factor"]
-            optimizer.step()
+            if not skip:
+                optimizer.step()
             optimizer.zero_grad()
+        self.scaler.update()
 
     def tensors(self) -> dict[str, Tensor]:
         states = {name: self.state.get(each, {}) for name, each in self.parameters.items()}
+        if scaling := self.scaler.state_dict():
+            states[LOSS_SCALE] = {kind: torch.tensor(scaling[kind]) for kind in ("scale", "_growth_tracker")}
         return {f"{name}/{kind}": value for name, state in states.items() for kind, value in state.items()}
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         for key, value in tensors.items():
             name, kind = key.split("/")
+            if name == LOSS_SCALE:
+                self.scaler.load_state_dict(self.scaler.state_dict() | {kind: value.item()})
+                continue
             parameter = self.parameters[name]
             # Fused kernels need each state laid out in memory like its parameter, which may be channels last.
             like = parameter.new_empty(()) if kind == "step" else torch.empty_like(parameter)

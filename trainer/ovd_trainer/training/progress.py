@@ -3,8 +3,6 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -32,20 +30,15 @@ class Progress:
         )
         self._start_interval()
 
-    @contextmanager
-    def waiting_for_data(self) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.waited += time.perf_counter() - start
-
-    def step(self, step: int, values: dict[str, float]) -> None:
+    def step(self, step: int, values: dict[str, float], waited: float) -> None:
         """Each point of a curve is the mean since the one before."""
         self.sums.update(values)
-        self.count += 1
+        self.counts.update(values.keys())
+        self.waited += waited
         if step % self.recipe.run.log_every == 0 or step == self.recipe.steps:
             seconds = time.perf_counter() - self.start
-            means = {name: total / self.count for name, total in self.sums.items()}
-            speed = self.count * self.recipe.batch / seconds
+            means = {name: total / self.counts[name] for name, total in self.sums.items()}
+            speed = self.counts["loss/total"] * self.recipe.batch / seconds
             waiting = self.waited / seconds
             self.plot(step, means | {"speed/images_per_second": speed, "speed/data_wait_share": waiting})
             summary = f"loss {means['loss/total']:.3f}, {speed:.1f} images/s, data wait {waiting:.0%}"
@@ -62,6 +55,6 @@ class Progress:
 
     def _start_interval(self) -> None:
         self.sums: Counter[str] = Counter()
-        self.count = 0
+        self.counts: Counter[str] = Counter()
         self.waited = 0.0
         self.start = time.perf_counter()

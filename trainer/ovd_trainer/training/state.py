@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ovd_corpus.hardware import fastest_dtype
 from ovd_manifests.errors import UserError
 from ovd_manifests.settings import as_plain, differences
 from ovd_manifests.store import Store
@@ -98,13 +99,14 @@ def open_state(
         additions.install(model)
     history = source.history() if source else History()
     history.class_names |= {each.name for each in shards.classes if each.object_count}
+    in_float16 = fastest_dtype(ranks.device, recipe.run.precision) == torch.float16
     state = State(
         recipe=recipe,
         shards=shards,
         labeller=labeller,
         init=saved.header.init if saved else origin,
         model=model,
-        optimizer=Optimizer(model.to(ranks.device), recipe.optimizer),
+        optimizer=Optimizer(model.to(ranks.device), recipe.optimizer, in_float16),
         negatives=Negatives(recipe.negatives, labeller, shards.classes, recipe.seed),
         position=position,
         history=history,

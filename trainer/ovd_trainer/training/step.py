@@ -87,7 +87,7 @@ def accumulate(
 
     def backward(losses: dict[str, Tensor]) -> None:
         total = torch.stack(list(losses.values())).sum()
-        (total * ranks.size).backward()  # DDP averages, where a sum is wanted
+        state.optimizer.scaler.scale(total * ranks.size).backward()  # DDP averages, where a sum is wanted
         for name, loss in (losses | {"total": total}).items():
             parts[name].append(loss.detach())
 

@@ -28,6 +28,9 @@ class FeatureCache:
                 self.kept[key] = seen
         return [fresh.get(key) or self.kept[key] for key in keys]
 
+    def mean_bytes(self) -> int:
+        return sum(tensor.nbytes for seen in self.kept.values() for tensor in seen) // max(1, len(self.kept))
+
 
 @lru_cache(maxsize=1)
 def shared_cache(megabytes: int, *tower: object) -> FeatureCache:

@@ -159,6 +159,9 @@ class Owl(DetectionModel):
             tower = (weights, self.execution.precision, self.settings.keep_padding)
             self.pretrained.cache = shared_cache(self.execution.cache_megabytes, *tower)
 
+    def cached_view_bytes(self) -> int:
+        return self.pretrained.cache.mean_bytes() if self.pretrained.cache else 0
+
     def is_slow(self, parameter_name: str) -> bool:
         return parameter_name.startswith(("pretrained.", "goat."))
 
