@@ -84,6 +84,14 @@ def test_coco_boxes_that_are_not_understood(tmp_path, fields, message):
         read(one_annotation(tmp_path, fields))
 
 
+def test_category_ids_that_count_from_another_number(tmp_path):
+    content = coco()
+    for item in content["annotations"]:
+        item["category_id"] += 1
+    with pytest.raises(UserError, match=r"category_id 3.*shifted by one"):
+        read(write_coco(tmp_path, content))
+
+
 def test_classes_of_one_name_are_one_class(tmp_path):
     path = write_coco(tmp_path, coco(names=("cup", "cup", "mug")))
     assert [each.name for each in make_plan(spec_of(path), True).classes] == ["cup", "mug"]
@@ -147,6 +155,7 @@ def test_voc_with_two_boxes_in_an_object_a_declared_encoding_and_a_notebooks_cop
         (voc("<circle><r>3</r></circle>"), "<circle> that is not understood"),
         (voc().replace("25", "25,5"), "decimal comma"),
         (voc().replace("cup", "杯").encode("gbk"), "not UTF-8"),
+        (voc(f"<bndbox>{CORNERS}</bndbox><name>pen</name><bndbox>{CORNERS}</bndbox>"), "several <name>s"),
         ("", "is empty"),
     ],
 )
@@ -172,6 +181,34 @@ def test_yolo_scores_tracks_and_keypoints_are_not_corners(tmp_path, after):
 def test_yolo_lines_that_could_mean_two_things(tmp_path, lines, message):
     with pytest.raises(UserError, match=message):
         read(yolo(tmp_path, lines))
+
+
+def test_yolo_scores_before_the_box_are_noticed(tmp_path):
+    with pytest.raises(UserError, match="another order"):
+        read(yolo(tmp_path, "0 0.97 0.5 0.5 0.25 0.5\n" * 5))
+
+
+@pytest.mark.parametrize("text", ["", "cup\n\npen", "# my classes\ncup", '"cup"', "cup,\npen"])
+def test_a_class_list_holds_only_names(tmp_path, text):
+    with pytest.raises(UserError, match=r"classes\.txt .*name on each line"):
+        read(files(yolo(tmp_path, LINE), {"classes.txt": text}))
+
+
+@pytest.mark.parametrize("name", ["{}.txt", "splits/{}_list.txt", "autosplit_{}.txt"])
+@pytest.mark.parametrize(("ending", "text"), [("txt", LINE), ("xml", voc())])
+def test_split_lists_count_wherever_they_lie(tmp_path, name, ending, text):
+    for split, stem in (("train", "a"), ("val", "b")):
+        files(tmp_path, {name.format(split): f"{stem}.jpg", f"{stem}.jpg": PHOTO, f"{stem}.{ending}": text})
+    write(tmp_path / "classes.txt", "cup")
+    found = [[each.file_name for each in read(tmp_path, split=split)[0]] for split in (None, "val")]
+    assert found == [["a.jpg"], ["b.jpg"]]
+
+
+def test_a_folder_of_two_formats_is_not_read_by_half(tmp_path):
+    files(yolo(tmp_path, LINE), {"b.jpg": PHOTO, "b.xml": voc()})
+    with pytest.raises(UserError, match=r"mixes formats.*a\.txt"):
+        read(tmp_path)
+    assert [each.id for each in read(tmp_path, "format=voc")[0]] == ["b"]
 
 
 def test_a_folders_own_class_list_counts(tmp_path):

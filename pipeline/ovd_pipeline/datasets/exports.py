@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from ovd_manifests.errors import UserError
+from ovd_manifests.images import is_image_name
 from ovd_manifests.store import Store
 from ovd_manifests.walking import walk
 from ovd_pipeline.datasets.archives import is_archive, unpacked_export
@@ -66,6 +67,8 @@ def _in_folder(root: str, kind: Format | None, split: str | None) -> Export:
         return Export("webdataset", root, [root])
     if kind in (None, "visual_genome") and {"objects.json", "image_data.json"} <= set(top):
         return _of_file(f"{root}/objects.json", "visual_genome", split)
+    if any(entry.name == "data.yaml" and not entry.size for entry in entries):
+        raise UserError(f"{root}/data.yaml is empty: export or copy it again")
     if kind in (None, "yolo") and (config := _yolo_config(root, top)):
         return _of_file(f"{root}/{config}", "yolo", split)
 
@@ -80,6 +83,8 @@ def _in_folder(root: str, kind: Format | None, split: str | None) -> Export:
     choices = [each for each in (*_ONE_FILE, *PER_IMAGE) if each in found and kind in (None, each)]
     if best := min(choices, key=lambda each: max(1, depths[each]), default=None):
         if best in PER_IMAGE:
+            if kind is None:
+                _refuse_mixed_formats(root, best, found, list(sizes))
             return _per_image(root, best, list(sizes))
         return _one_file(root, best, found[best] + empty, split)
     if kind in (None, "yolo") and (yolo := _yolo_without_config(root, list(sizes), folders, split)):
@@ -115,14 +120,30 @@ def _one_file(root: str, kind: Format, names: list[str], split: str | None) -> E
     return found._replace(images=list(dict.fromkeys([*found.images, root])))
 
 
+def _refuse_mixed_formats(root: str, kind: Format, found: dict[Format, list[str]], names: list[str]) -> None:
+    """labelImg saves each image in whichever format is chosen at the time."""
+
+    def stem(name: str) -> str:
+        return posixpath.splitext(posixpath.basename(name))[0]
+
+    unlabelled = set(map(stem, filter(is_image_name, names))) - set(map(stem, found[kind]))
+    others = [name for each in PER_IMAGE for name in found.get(each, ())]
+    for name in (*others, *(name for name in names if name.endswith(".txt"))):
+        if stem(name) in unlabelled and Store(root).read(name).strip():
+            raise UserError(
+                f"{root} mixes formats: {found[kind][0]} is '{kind}', and another image has only {name}. "
+                "Save them alike, or read one kind with --set format=NAME"
+            )
+
+
 def _per_image(root: str, kind: Format, names: list[str]) -> Export:
     parent, own_name = posixpath.split(root)
     if own_name.lower() == "annotations" and Store(parent).exists("JPEGImages"):
         return _in_folder(parent, kind, None)
     inner = sorted({name.partition("/ImageSets/")[0] for name in names if "/ImageSets/" in name})
-    if len(inner) > 1 or (inner and not any(name.startswith("ImageSets/") for name in names)):
-        if len(inner) > 1:
-            raise UserError(f"{root} holds several datasets ({listing(inner)}): give the path of one")
+    if len(inner) > 1:
+        raise UserError(f"{root} holds several datasets ({listing(inner)}): give the path of one")
+    if inner and not any(name.startswith("ImageSets/") for name in names):
         root = f"{root}/{inner[0]}"
     return Export(kind, root, [f"{root}/JPEGImages", f"{root}/images", root])
 

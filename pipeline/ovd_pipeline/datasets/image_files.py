@@ -148,7 +148,7 @@ class ImageFinder:
 
 def path_parts(path: str) -> Parts:
     """For comparing paths: Windows ignores case, and macOS stores accents apart."""
-    parts = unicodedata.normalize("NFC", path).casefold().replace("\\", "/").split("/")
+    parts = unicodedata.normalize("NFKC", path).strip().casefold().replace("\\", "/").split("/")
     return tuple(part for part in parts if part not in ("", ".", ".."))
 
 

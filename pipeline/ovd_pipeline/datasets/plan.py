@@ -1,6 +1,7 @@
 """The plan: every kept image with its objects and its file, in a fixed order that units of work index."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -133,8 +134,8 @@ def make_plan(spec: Spec, with_captions: bool) -> Plan:
     require_objects(plan.skips, plan.objects, spec.max_lost)
     if not spec.has_fractions:
         _require_pixels(spec, plan)
-        spread = map(plan.image, range(0, len(plan.files), -(-len(plan.files) // SURVEYED)))
-        plan.survey = survey(spec, [(each.record, each.file) for each in spread], turned, source.applies_exif)
+    spread = map(plan.image, range(0, len(plan.files), math.ceil(len(plan.files) / SURVEYED)))
+    plan.survey = survey(spec, [(each.record, each.file) for each in spread], turned, source.applies_exif)
     return plan
 
 

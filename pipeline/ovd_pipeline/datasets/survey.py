@@ -58,6 +58,11 @@ def looks_turned(record: ImageRecord) -> bool:
 
 def survey(spec: Spec, sample: Images, suspects: Images, applies_exif: bool) -> Survey:
     """`suspects` are those that look turned. `applies_exif` says that the dataset's tool is known to."""
+    if spec.has_fractions:  # which suit any size, and whose tools all apply EXIF
+        _require_boxes_inside(
+            spec, [(each, item.bbox, (1, 1)) for each, _ in sample for item in each.objects]
+        )
+        return Survey()
     seen = _read_headers(spec, sample)
     usual: Exif = "auto"
     if spec.exif == "auto":
@@ -74,7 +79,7 @@ def survey(spec: Spec, sample: Images, suspects: Images, applies_exif: bool) -> 
     has_wrong_sizes = spec.sizes == "ignore"
     if spec.sizes == "auto":
         has_wrong_sizes = _are_sizes_wrong(spec, resized, len(seen))
-        _require_boxes_inside(spec, as_declared)
+    _require_boxes_inside(spec, as_declared)
     scaled = 0 if has_wrong_sizes else len(resized)
     return Survey(Framing(usual, has_wrong_sizes), turned + scaled > FEW * len(seen))
 
@@ -149,11 +154,11 @@ def _require_boxes_inside(spec: Spec, boxes: list[tuple[ImageRecord, Box, Size]]
         return max(width, 0) * max(height, 0) < 0.75 * box[2] * box[3]
 
     astray = [(record, box, size) for record, box, size in boxes if is_astray(box, size)]
-    if len(astray) >= 5 and 3 * len(astray) > len(boxes):
+    if spec.sizes != "ignore" and len(astray) >= 5 and 3 * len(astray) > len(boxes):
         record, box, size = astray[0]
         raise UserError(
             f"{spec.annotations}: {len(astray):,} of {len(boxes):,} boxes looked at lie largely outside "
-            f"their images, such as {list(box)} in {record.file_name}, whose size is {size[0]}x{size[1]}.\n"
-            "The images may have been resized, or the numbers may not be x, y, width and height. "
+            f"their images, such as {[round(side, 3) for side in box]} in {record.file_name}, against "
+            f"{size[0]}x{size[1]}.\nThe images may have been resized, or the numbers may be in another order. "
             "If they are right, add --set sizes=ignore."
         )

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -75,6 +75,7 @@ def read_coco(path: str) -> Source:
     rows = {id_text(category.id): row for row, category in enumerate(categories)}
     if len(rows) < len(categories):
         raise UserError(f"{path} gives two categories the same id")
+    _refuse_shifted_ids(file, rows.keys(), path)
     labels = ["" if category.name is None else str(category.name) for category in categories]
     classes = [
         ClassRecord(id_text(c.id), label, label, novel=c.frequency == "r", frequency=c.frequency)
@@ -149,6 +150,18 @@ def _without_phantom_parent(file: _File) -> list[Category]:
         for category in file.categories
         if id_text(category.id) in used or category.supercategory != "none" or category.name not in parents
     ]
+
+
+def _refuse_shifted_ids(file: _File, known: Set[str], path: str) -> None:
+    """Where one list counts from 0 and the other from 1, most objects would get their neighbour's name."""
+    used = {id_text(each.category_id) for each in file.annotations if each.category_id is not None}
+    if used <= known or not all(map(str.isdecimal, used)):
+        return
+    if any({str(int(each) + shift) for each in used} <= known for shift in (-1, 1)):
+        raise UserError(
+            f"{path} uses the category_id {min(used - known)}, which is not among its categories, and all "
+            "would fit if they were shifted by one: make both count from the same number"
+        )
 
 
 class _RunLengths(msgspec.Struct):

@@ -10,7 +10,7 @@ from ovd_manifests.records import ImageRecord
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.image_files import MISSING, ImageFile, ImageFinder, path_parts
 from ovd_pipeline.datasets.source import FindFile, read_lines
-from ovd_pipeline.datasets.splits import choose_by_folder, choose_split, listing, split_in
+from ovd_pipeline.datasets.splits import choose_by_folder, choose_split, is_split_list, listing, split_in
 
 _CLASS_FLAG = re.compile(r"\s+-?[01]$")  # in a class's list: whether the image shows that class
 
@@ -70,7 +70,7 @@ def _split_lists(names: list[str]) -> dict[str, list[str]]:
     lists = main or {
         name: stem
         for name, stem in texts.items()
-        if re.fullmatch(rf"({split_in(stem)}|trainval)([\W_]?(list|set|files|ids|images))?", stem or "-")
+        if is_split_list(stem)
         and not {"layout", "action", "segmentation"} & set(path_parts(name))  # VOC's other tasks
     }
     stems = set(lists.values())
@@ -109,4 +109,6 @@ def _listed_files(store: Store, files: dict[str, str], lists: list[str]) -> dict
         raise UserError(f"{where} lists '{line}', which has no annotation file")
 
     ids = [resolve(line, store.show(name)) for name in lists for line in read_lines(store.address(name))]
+    if not ids:
+        raise UserError(f"{store.show(lists[0])} is empty, so its split has no images")
     return {image_id: files[image_id] for image_id in ids}

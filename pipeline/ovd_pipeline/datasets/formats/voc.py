@@ -48,11 +48,15 @@ def read_voc(root: str, split: str | None, finder: ImageFinder) -> Source:
 def _read_image(root: Element, path: str, image_id: str) -> ImageRecord:
     if root.tag != "annotation":
         raise UserError(f"{path} is not PASCAL VOC XML: it begins with <{root.tag}>")
-    elements = root.findall("object") + root.findall("objects/object")
-    if len(root.findall(".//bndbox")) > sum(len(element.findall(".//bndbox")) for element in elements):
+    elements = list(root.iter("object"))
+    if set(root.iter("bndbox")) - {box for element in elements for box in element.iter("bndbox")}:
         raise UserError(f"{path} has a <bndbox> outside any <object>, so its class is unknown")
     objects: list[ObjectRecord] = []
     for number, element in enumerate(elements, 1):
+        if len({name.text for name in element.findall("name")}) > 1:
+            raise UserError(f"{path}, object {number} has several <name>s: give each its own <object>")
+        if _text(element, "deleted") == "1":  # the web version of LabelMe keeps them
+            continue
         is_difficult = _text(element, "difficult").lower() in ("1", "true")
         for box in list(_boxes(element, f"{path}, object {number}")) or [NO_BOX]:
             object_id = f"{image_id}-{len(objects) + 1}"
@@ -81,7 +85,9 @@ def _boxes(item: Element, where: str) -> Iterator[Box]:
             yield enclose_tilted((x - width / 2, y - height / 2, width, height), math.degrees(angle))
         elif shape.tag in ("polygon", "bndbox") and (points := _points(shape, where)):
             yield enclose_points(points)
-        elif shape.tag not in ("part", "attributes", "actions", "point") and any(map(_is_number, shape)):
+        elif shape.tag not in ("object", "part", "attributes", "actions", "point") and any(
+            map(_is_number, shape)
+        ):
             raise UserError(f"{where} has a <{shape.tag}> that is not understood: export plain boxes")
 
 

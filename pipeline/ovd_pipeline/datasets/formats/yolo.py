@@ -37,6 +37,8 @@ def read_yolo(path: str, split: str | None, finder: ImageFinder, named: Collecti
         for image in images
         if image in files.labels
     }
+    if not images:
+        raise UserError(f"{path}: the split has no images ({split_from})")
     if not lines:
         raise UserError(f"{path}: none of the {len(images):,} images in {split_from} has a label file")
     classes = _ClassLists(files, config.classes, path, named)

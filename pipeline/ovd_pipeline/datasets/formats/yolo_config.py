@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from ovd_manifests.bounded_yaml import parse_yaml
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.source import read_text
+from ovd_pipeline.datasets.source import read_lines, read_text
 from ovd_pipeline.datasets.splits import SPLITS, standard_split
 
 _CLASS_LIST = re.compile(
     r"(classes|labels|class_names|class_list|predefined_classes)\.txt|.+\.(names|labels)"
 )
+_NO_NAME = re.compile(r"|(#\s|```|sep=|\").+|```|.+[,;]")  # blank, a comment, or a spreadsheet's doing
 _IMAGE_FOLDER = re.compile(r"(?i)(.*/|^)(?:jpeg)?images(/.*|$)")
 Classes = dict[str, str]  # labels, by the number that label files give them
 
@@ -30,10 +31,10 @@ def is_class_list(path: str) -> bool:
 
 
 def is_yolo_yaml(path: str) -> bool:
-    """A YOLO data.yaml lists splits; a manifest names its annotations or extends another."""
+    """A YOLO data.yaml lists splits or classes; a manifest names its annotations or extends another."""
     text = Store(path).read("").decode("utf-8-sig", errors="replace").replace("\0", "")
     keys = {standard_split(key) for key in re.findall(r"(?:^|[{,])\W*?(\w+)[\"']?\s*:", text, re.M)}
-    return bool(keys & {*SPLITS, "nc"}) and not keys & {"annotations", "extends"}
+    return bool(keys & {*SPLITS, "nc", "names"}) and not keys & {"annotations", "extends"}
 
 
 def yolo_root(path: str) -> str:
@@ -53,14 +54,19 @@ def read_config(path: str) -> Config:
     if path.lower().endswith((".yaml", ".yml")):
         return _yaml_config(path)
     if path.endswith(".data"):
-        values = dict(re.findall(r"^\s*(\w+)\s*=\s*(\S.*?)\s*$", read_text(path), re.M))
-        return Config(splits=_splits(values, path))
+        pairs = (line.partition("=") for line in read_lines(path))
+        return Config(splits=_splits({key.strip(): value.strip() for key, _, value in pairs}, path))
     return Config()
 
 
 def read_class_list(path: str) -> Classes:
     """A label a line, counted from 0, unless the lines count themselves: `0 cat`."""
     lines = [line.strip() for line in read_text(path).strip().splitlines()]
+    if not lines:
+        raise UserError(f"{path} is empty: give it a class's name on each line")
+    for line in filter(_NO_NAME.fullmatch, lines):  # if it is not meant to count, all below it are shifted
+        found = f"the line '{line[:60]}'" if line else "a blank line"
+        raise UserError(f"{path} has {found}: give it only a class's name on each line")
     numbered = [re.fullmatch(rf"{row}\s*[\s:,]\s*(\D.*)", line) for row, line in enumerate(lines)]
     labels = [match[1] for match in numbered if match] if all(numbered) else lines
     return {str(row): label for row, label in enumerate(labels)}

@@ -17,7 +17,7 @@ class Line(NamedTuple):
     number: int
     key: str  # the class's
     values: tuple[float, ...]
-    ends_in_integer: bool  # as written: `1`, and not `1.0`
+    ends_in_integer: bool  # `1` or `2.0`, but not `1.0`, which may be an image's edge
 
     @property
     def place(self) -> str:
@@ -31,7 +31,8 @@ def read_label_lines(path: str) -> Iterator[Line]:
             if (len(words) == 1 and "," in text) or words[0].endswith(","):
                 raise UserError(f"{where} has commas between its numbers; YOLO has spaces")
             key, *values = (parse_number(word, where) for word in words)
-            yield Line(path, number, f"{key:g}", tuple(values), words[-1].isdigit())
+            is_integer = words[-1].isdigit() or bool(values and values[-1] > 1 and values[-1].is_integer())
+            yield Line(path, number, f"{key:g}", tuple(values), is_integer)
 
 
 def box_reader(lines: list[Line], keypoint_numbers: int | None) -> Callable[[Line], Box]:

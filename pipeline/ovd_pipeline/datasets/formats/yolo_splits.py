@@ -8,7 +8,14 @@ from ovd_manifests.images import is_image_name
 from ovd_pipeline.datasets.formats.yolo_config import Config
 from ovd_pipeline.datasets.formats.yolo_files import YoloFiles
 from ovd_pipeline.datasets.image_files import path_parts, shared_ending
-from ovd_pipeline.datasets.splits import SPLITS, choose_by_folder, choose_split, listing, standard_split
+from ovd_pipeline.datasets.splits import (
+    choose_by_folder,
+    choose_split,
+    is_split_list,
+    listing,
+    split_in,
+    standard_split,
+)
 
 EXACT = 1000  # the likeness of a path that is there as written
 
@@ -55,9 +62,9 @@ def _lists(files: YoloFiles) -> dict[str, list[str]]:
     """Darknet's train.txt, and the like."""
     lists: dict[str, list[str]] = {}
     for path in files.spare_labels():
-        split = standard_split(posixpath.basename(path)[:-4])
-        if split in SPLITS and not any(files.box_lines(path)):
-            lists.setdefault(split, []).append(files.name(path))
+        stem = posixpath.basename(path)[:-4]
+        if is_split_list(stem) and not any(files.box_lines(path)):
+            lists.setdefault(standard_split(split_in(stem) or stem), []).append(files.name(path))
     return lists
 
 
