@@ -13,19 +13,15 @@ from tempfile import TemporaryDirectory
 
 import skimage.data
 import torch
-import transformers as hf
 from PIL import Image
-from torchvision.ops import box_convert
 
 from benchmarks.measure import Result, timed
 from ovd_corpus.hardware import default_device
 from ovd_manifests.records import ImageRecord, ObjectRecord
 from ovd_manifests.store import Store
-from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
-from ovd_trainer.models.base import mixed_precision
-from ovd_trainer.models.parts.backbones import IMAGENET_MEAN, IMAGENET_STD, inside_mask
+from ovd_trainer.doctor.baseline import transformers_step
 from ovd_trainer.recipe import Recipe, load_recipe
 from ovd_trainer.training.state import open_state
 from ovd_trainer.training.step import StepData, accumulate, exchange, prepare
@@ -95,7 +91,8 @@ def _step(shards: ShardSet, out: Store) -> Iterator[Result]:
         data = exchange(lambda: next(loader), bool, ranks)
     batch = data.own[0].batch
     seconds, memory = _measure(_our_step(recipe, shards, out, data, ranks), ranks.device, *repeats)
-    their_seconds, their_memory = _measure(_their_step(recipe, batch, ranks.device), ranks.device, *repeats)
+    theirs = transformers_step(recipe, batch, ranks.device)
+    their_seconds, their_memory = _measure(theirs, ranks.device, *repeats)
     name = "Deformable DETR, Swin-T, {} x {} x {}".format(*batch.images.pixels.shape[:3])
     baseline, kind = "transformers", "peak memory" if ranks.device.type == "cuda" else "stored for backward"
     yield Result(f"{name}: training step", images / seconds, "images/s", baseline, images / their_seconds)
@@ -116,36 +113,6 @@ def _our_step(
         accumulate(state, module, data, ranks)
         state.optimizer.clip().item()
         state.optimizer.step(recipe.optimizer.lr)
-
-    return step
-
-
-def _their_step(recipe: Recipe, batch: Batch, device: torch.device) -> Callable[[], None]:
-    """The same architecture and optimiser. It does less: 91 classes, and no loss on the proposals."""
-    settings = recipe.model
-    config = hf.DeformableDetrConfig(
-        backbone_config=hf.SwinConfig(out_indices=[2, 3, 4], drop_path_rate=settings.backbone.drop_path),
-        two_stage=True,
-        with_box_refine=True,
-        auxiliary_loss=True,
-        num_labels=91,
-        **dict.fromkeys(("dropout", "activation_dropout", "attention_dropout"), settings.dropout),
-    )
-    model = hf.DeformableDetrForObjectDetection(config).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), recipe.optimizer.lr, fused=True)
-    pixels = (batch.images.pixels / 255 - torch.tensor(IMAGENET_MEAN)) / torch.tensor(IMAGENET_STD)
-    pixels, batch = pixels.permute(0, 3, 1, 2).contiguous().to(device), batch.to(device)
-    mask = inside_mask(batch.images.sizes, *pixels.shape[2:]).long()
-    boxes = box_convert(batch.boxes / batch.images.sizes.repeat(1, 2)[:, None], "xyxy", "cxcywh")
-    labels = [{"class_labels": torch.arange(OBJECTS, device=device), "boxes": each} for each in boxes]
-
-    def step() -> None:
-        with mixed_precision(device, recipe.run):
-            loss = model(pixels, mask, labels=labels).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item()
-        optimizer.step()
-        optimizer.zero_grad()
 
     return step
 

@@ -102,10 +102,6 @@ def compile_obstacle(device: torch.device) -> str | None:
     return missing_build_tool()
 
 
-def has_compiler() -> bool:
-    return missing_build_tool() is None
-
-
 def can_compile(device: torch.device) -> bool:
     """Whether torch.compile can make GPU kernels here."""
     return device.type == "cuda" and compile_obstacle(device) is None

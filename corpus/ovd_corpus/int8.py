@@ -11,6 +11,8 @@ import torch
 from scipy.linalg import hadamard
 from torch import Tensor, nn
 
+from ovd_corpus.fast_paths import FastPaths
+
 BLOCK = 64  # channels rotated together
 ZERO = 128  # oneDNN is fast only on unsigned activations
 LARGEST = 126  # not 127, since a bfloat16 step is itself rounded
@@ -78,3 +80,14 @@ def use_int8(model: nn.Module) -> None:
     for name, layer in list(model.named_modules()):
         if isinstance(layer, nn.Linear) and layer.in_features % BLOCK == 0:
             model.set_submodule(name, Int8Linear(layer, quantise))
+
+
+@torch.no_grad()
+def prove_int8(paths: FastPaths) -> None:
+    """For a doctor: one layer of a vision tower's size."""
+    name = "int8 layers"
+    if paths.allow(name, True, None if has_int8(torch.device("cpu")) else "the processor lacks AVX2"):
+        linear = nn.Linear(768, 3072)
+        quantised = Int8Linear(linear, Quantiser())
+        tokens = torch.randn(256, 768)
+        paths.prove(name, lambda: quantised(tokens.clone()), lambda: linear(tokens), 0.03)

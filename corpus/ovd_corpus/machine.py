@@ -1,15 +1,37 @@
-"""What both doctors say about this machine before they try anything on it."""
+"""What both doctors say about this machine before they try anything on it, and their verdict after."""
 
 import os
 import platform
+from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 
 import torch
 from joblib import cpu_count
 
-from ovd_corpus.hardware import choose_dtype, driver_version, has_nvidia_gpu, missing_build_tool
+from ovd_corpus.fast_paths import FastPaths
+from ovd_corpus.hardware import (
+    choose_dtype,
+    default_device,
+    driver_version,
+    has_nvidia_gpu,
+    missing_build_tool,
+)
+from ovd_manifests.errors import UserError
 
 GIB = 1 << 30
+
+
+def run_doctor(examine: Callable[[torch.device], FastPaths]) -> None:
+    print(machine_report(), flush=True)
+    device = default_device()
+    if device.type == "cuda":
+        print("\nCompiling takes a minute or two.", flush=True)
+    paths = examine(device)
+    if not paths.are_sound():
+        raise UserError(
+            "a fast path failed or disagreed with its plain form. Runs will go on without it, and be slower"
+        )
+    print("\nEvery fast path that ran agrees with its plain form.")
 
 
 def machine_report() -> str:

@@ -46,8 +46,9 @@ def test_a_path_that_overwrites_the_plain_result_does_not_agree_with_itself():
 
 def test_a_path_that_is_off_or_impossible_is_never_called():
     paths = FastPaths()
-    assert not paths.prove("a", broken, broken, 0.1, wanted=False)
-    assert not paths.prove("b", broken, broken, 0.1, obstacle="no compiler")
+    assert not paths.allow("a", wanted=False)
+    assert not paths.allow("b", wanted=True, obstacle="no compiler")
+    assert not paths.prove("a", broken, broken, 0.1) and not paths.prove("b", broken, broken, 0.1)
     assert paths.ran() == {"a": "off", "b": "unavailable"} and paths.are_sound()
     assert paths.notices() == ["going on without b (unavailable: no compiler)"]
 

@@ -109,4 +109,4 @@ def test_the_kernels_compile_for_an_h100(name):
 def test_the_kernels_on_a_gpu():
     check_fused("cuda")
     values, *rest = random_inputs([(100, 76), (50, 38), (25, 19), (13, 10)], 300, 8, 32, 4, device="cuda")
-    assert_matches_plain(sampling.sample, values.bfloat16(), *rest)
+    assert_matches_plain(sampling.sample_fused, values.bfloat16(), *rest)

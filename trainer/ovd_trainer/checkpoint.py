@@ -62,6 +62,7 @@ class Header(msgspec.Struct, kw_only=True):
     other_inputs: dict[str, int] = {}  # a fingerprint of the corpus and of the caption shards, by option
     lessons: list[Lesson] = []  # what each run has taught a pretrained detector
     validation: Validation | None = None  # of the best checkpoint
+    ran: dict[str, str] = {}  # the first rank's precision and fast paths, since the run last started
 
 
 def saved_names(run: Store) -> list[str]:

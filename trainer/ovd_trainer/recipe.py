@@ -224,6 +224,7 @@ class ExecutionSettings(Settings, frozen=True):
     workers: Count | None = None  # loader processes for each rank: 4 with a GPU, otherwise none
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     compile: bool | None = None  # on with a GPU
+    triton: bool = True  # Deformable DETR's sampling kernels, on a GPU
     log_every: Positive = 20
     checkpoint_every: Positive = 1000
     keep_checkpoints: Positive = 2

@@ -42,6 +42,7 @@ def build_model(recipe: Recipe, text_width: int, text: TextSide | None = None) -
     if isinstance(text, OwlText):
         return Owl(recipe, text_width, text)
     model = _MODELS[type(recipe.model)](recipe.model, text_width, recipe.goat)
+    model.wants_triton = recipe.run.triton
     if text:
         model.text = text
     return model

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ovd_corpus.compiling import Compiler
+from ovd_corpus.fast_paths import FastPaths
 from ovd_corpus.hardware import fastest_dtype
 from ovd_manifests.manifest import ModelRef
 from ovd_trainer.data.batches import Batch, Images
@@ -34,6 +36,11 @@ class Proposals(NamedTuple):
 class DetectionModel(nn.Module, ABC):
     backbone: Any  # a `parts.backbones.Backbone`, unless the detector is pretrained as a whole
     text: TextSide
+    wants_triton = True  # `run.triton`
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fast_paths = FastPaths(aloud=True)
 
     @abstractmethod
     def forward(self, batch: Batch, vocabulary: Vocabulary) -> dict[str, Tensor]:
@@ -80,9 +87,12 @@ class DetectionModel(nn.Module, ABC):
         """Whether a parameter trains at `optimizer.slow_lr_factor` times the rate."""
         return parameter_name.startswith("backbone.")
 
-    def compile_layers(self) -> None:
-        """Apply `torch.compile` in place, to parts that need no new compilation for each image size."""
-        self.backbone.compile_layers()
+    def compile_layers(self, compiler: Compiler) -> None:
+        """The parts that need no new compilation for each image size."""
+        compiler.layers(self.backbone.compilable_layers())
+
+    def how_it_ran(self) -> dict[str, str]:
+        return self.fast_paths.ran()
 
 
 def text_similarity(features: Tensor, texts: Tensor) -> Tensor:

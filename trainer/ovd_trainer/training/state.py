@@ -58,6 +58,7 @@ class State:
             other_inputs=self.additions.fingerprints,
             lessons=list(self.model.text.lessons),
             validation=best,
+            ran=self.model.how_it_ran(),
         )
         bank = self.negatives.bank
         groups = {

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.fx.experimental import _config as shape_config
 from torch.nn.parallel import DistributedDataParallel
 
-from ovd_corpus.hardware import can_compile
+from ovd_corpus.compiling import Compiler
+from ovd_corpus.hardware import fastest_dtype
 from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.labels import Labels
 from ovd_trainer.data.loader import MicroBatch, Position
@@ -22,8 +22,6 @@ from ovd_trainer.models.parts.two_stage import TwoStageDetector
 from ovd_trainer.recipe import ExecutionSettings
 from ovd_trainer.seeds import stable_hash
 from ovd_trainer.training.state import State
-
-RECOMPILE_LIMIT = 64  # Swin's blocks share their code, and come in eight kinds
 
 
 class Summary(NamedTuple):
@@ -54,11 +52,10 @@ class StepData(NamedTuple):
 
 def prepare(model: DetectionModel, settings: ExecutionSettings, ranks: Ranks) -> nn.Module:
     """The module to train: compiled if wanted, and wrapped for several ranks."""
-    if settings.compile or (settings.compile is None and can_compile(ranks.device)):
-        torch._dynamo.config.recompile_limit = RECOMPILE_LIMIT
-        torch._dynamo.config.optimize_ddp = False  # layers are compiled one by one, so DDP overlaps anyway
-        shape_config.use_duck_shape = False  # sizes that happen to be equal at first will not stay so
-        model.compile_layers()
+    dtype = fastest_dtype(ranks.device, settings.precision)
+    wants_compiling = ranks.device.type == "cuda" if settings.compile is None else settings.compile
+    model.fast_paths.note_precision(dtype)
+    model.compile_layers(Compiler(model.fast_paths, ranks.device, dtype, wants_compiling))
     return DistributedDataParallel(model, gradient_as_bucket_view=True) if ranks.size > 1 else model
 
 

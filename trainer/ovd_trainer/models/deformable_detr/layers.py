@@ -13,6 +13,8 @@ LEVELS = 4
 
 
 class DeformableAttention(nn.Module):
+    is_fused = False  # once the Triton kernels have proved themselves
+
     def __init__(self, settings: DetrSettings) -> None:
         super().__init__()
         width = settings.width
@@ -41,7 +43,8 @@ class DeformableAttention(nn.Module):
         centres, steps = (each.repeat(1, 1, 1, self.points)[:, :, None] for each in (centres, steps))
         locations = (centres + offsets.float() * steps).unflatten(-1, (self.points, 2))
         weights = self.weights(queries).unflatten(-1, (self.heads, -1)).softmax(-1, dtype=torch.float32)
-        return self.output(sample(values, levels, locations, weights.unflatten(-1, (LEVELS, self.points))))
+        weights = weights.unflatten(-1, (LEVELS, self.points))
+        return self.output(sample(values, levels, locations, weights, self.is_fused))
 
 
 class SelfAttention(nn.Module):

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_convert
 
+from ovd_corpus.compiling import Compiler
+from ovd_corpus.fast_paths import TRITON_KERNELS
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.models.base import DetectionModel, Detections, Proposals, full_precision, text_similarity
@@ -13,11 +15,13 @@ from ovd_trainer.models.deformable_detr.geometry import Geometry, locate_tokens,
 from ovd_trainer.models.deformable_detr.layers import (
     LEVELS,
     DecoderLayer,
+    DeformableAttention,
     EncoderLayer,
     box_head,
     xavier_linear,
 )
 from ovd_trainer.models.deformable_detr.loss import Criterion
+from ovd_trainer.models.deformable_detr.sampling import prove_kernels
 from ovd_trainer.models.parts.backbones import build_backbone
 from ovd_trainer.models.parts.open_corpus import build_goat
 from ovd_trainer.models.parts.set_loss import Scored
@@ -102,13 +106,22 @@ class DeformableDetr(DetectionModel):
     def is_slow(self, parameter_name: str) -> bool:
         return super().is_slow(parameter_name) or ".offsets." in parameter_name
 
-    def compile_layers(self) -> None:
-        super().compile_layers()
-        for layer in (*self.encoder, *self.decoder):
-            layer.compile(dynamic=True)
-        self.criterion.compile_parts()
+    def compile_layers(self, compiler: Compiler) -> None:
+        super().compile_layers(compiler)
+        compiler.layers([*self.encoder, *self.decoder])
+        self.criterion.compile_parts(compiler)
+
+    def _choose_sampling(self, device: torch.device) -> None:
+        settings = self.settings
+        shape = (settings.heads, settings.width // settings.heads, settings.points)
+        is_fused = prove_kernels(self.fast_paths, device, self.wants_triton, *shape)
+        for module in self.modules():
+            if isinstance(module, DeformableAttention):
+                module.is_fused = is_fused
 
     def _encode(self, images: Images) -> tuple[Tensor, Geometry]:
+        if images.pixels.is_cuda and TRITON_KERNELS not in self.fast_paths.proofs:
+            self._choose_sampling(images.pixels.device)
         features = self.backbone(images)
         maps = [neck(each) for neck, each in zip(self.necks, [*features, features[-1]], strict=True)]
         geometry = locate_tokens(images, [each.shape[2:] for each in maps])

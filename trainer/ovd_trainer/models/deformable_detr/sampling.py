@@ -5,6 +5,8 @@ float32 `locations` [images, queries, heads, levels, points, (x, y)], from 0 to 
 `weights` [images, queries, heads, levels, points]. They return [images, queries, heads x channels].
 """
 
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,16 +15,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ovd_corpus.hardware import has_compiler
+from ovd_corpus.fast_paths import TRITON_KERNELS, FastPaths
+from ovd_corpus.hardware import compile_obstacle
 from ovd_trainer.models.base import full_precision
 
-HAS_TRITON = find_spec("triton") is not None and has_compiler()
+HAS_TRITON = find_spec("triton") is not None
 if HAS_TRITON:
     from ovd_trainer.models.deformable_detr.sampling_triton import sample_fused
 
 
-def sample(values: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-    if values.is_cuda and HAS_TRITON:
+def sample(values: Tensor, levels: Tensor, locations: Tensor, weights: Tensor, fused: bool) -> Tensor:
+    if fused and values.is_cuda:
         return sample_fused(values, levels, locations, weights)
     form = sample_sparse if values.is_cpu else sample_plain
     with full_precision(values):
@@ -56,6 +59,43 @@ def sample_sparse(values: Tensor, levels: Tensor, locations: Tensor, weights: Te
         values.reshape(-1, channels), corners.flatten(3).flatten(0, 2), shares.flatten(3).flatten(0, 2)
     )
     return mixed.view(images, -1, heads * channels)
+
+
+def prove_kernels(
+    paths: FastPaths, device: torch.device, wanted: bool, heads: int, channels: int, points: int
+) -> bool:
+    if not paths.allow(TRITON_KERNELS, wanted, compile_obstacle(device)):
+        return False
+    return prove_form(paths, TRITON_KERNELS, sample_fused, device, heads, channels, points)
+
+
+@torch.inference_mode(False)
+def prove_form(
+    paths: FastPaths,
+    name: str,
+    form: Callable[..., Tensor],
+    device: torch.device,
+    heads: int,
+    channels: int,
+    points: int,
+) -> bool:
+    """Its output and gradients against the definition's, with some samples outside the maps."""
+    generator = torch.Generator().manual_seed(0)
+    levels = torch.tensor([[32, 16, 0], [16, 8, 512], [8, 4, 640], [4, 2, 672]], dtype=torch.int32).to(device)
+    tokens = 680
+    values = torch.randn(2, tokens, heads, channels, generator=generator).to(device)
+    weights = torch.rand(2, tokens, heads, len(levels), points, generator=generator).to(device)
+    # Odd multiples of 1/256 lie on no cell's edge, where a gradient has two values.
+    locations = ((2 * torch.randint(-16, 144, (*weights.shape, 2), generator=generator) + 1) / 256).to(device)
+    direction = torch.randn(2, tokens, heads * channels, generator=generator).to(device)
+    leaves = [each.requires_grad_() for each in (values, locations, weights)]
+
+    def with_gradients(function: Callable[..., Tensor]) -> list[Tensor]:
+        with torch.enable_grad(), full_precision(values):
+            output = function(values, levels, locations, weights)
+            return [output, *torch.autograd.grad(output, leaves, direction)]
+
+    return paths.prove(name, partial(with_gradients, form), partial(with_gradients, sample_plain), 1e-4)
 
 
 def _neighbours(locations: Tensor, sides: Tensor) -> tuple[Tensor, Tensor]:

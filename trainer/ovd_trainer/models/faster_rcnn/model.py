@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ovd_corpus.compiling import Compiler
 from ovd_manifests.errors import UserError
 from ovd_trainer.data.batches import Images
 from ovd_trainer.models.faster_rcnn.anchors import STRIDE, AnchorProposer
@@ -60,5 +61,5 @@ class FasterRcnn(TwoStageDetector):
         in_head = parameter_name.startswith("backbone.body.layer4.") and not self.is_clip
         return super().is_slow(parameter_name) and not in_head
 
-    def compile_layers(self) -> None:
-        self.backbone.body.layer4.compile(dynamic=True)
+    def compile_layers(self, compiler: Compiler) -> None:
+        compiler.layers([self.backbone.body.layer4])

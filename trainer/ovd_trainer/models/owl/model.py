@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import batched_nms, box_convert
 
+from ovd_corpus.compiling import Compiler
 from ovd_trainer.data.batches import Batch, Images
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.models.base import DetectionModel, Detections, Proposals, full_precision
@@ -165,9 +166,11 @@ class Owl(DetectionModel):
     def is_slow(self, parameter_name: str) -> bool:
         return parameter_name.startswith(("pretrained.", "goat."))
 
-    def compile_layers(self) -> None:
-        for layer in self.pretrained.tower.encoder.layers:
-            layer.compile(dynamic=True)
+    def compile_layers(self, compiler: Compiler) -> None:
+        compiler.layers(self.pretrained.tower.encoder.layers)
+
+    def how_it_ran(self) -> dict[str, str]:
+        return super().how_it_ran() | ({"frozen tower": "int8"} if self.pretrained.frozen else {})
 
     def _expert(self, lesson: int) -> Expert:
         expert = self.experts[lesson]

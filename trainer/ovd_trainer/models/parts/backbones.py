@@ -16,7 +16,7 @@ from ovd_corpus.clip_files import clip_folder
 from ovd_manifests.errors import UserError
 from ovd_manifests.hub import model_folder
 from ovd_trainer.data.batches import Images
-from ovd_trainer.models.parts.swin import Swin, rename_weights
+from ovd_trainer.models.parts.swin import Block, Swin, rename_weights
 from ovd_trainer.models.parts.weight_files import check_fit, read_backbone_file
 from ovd_trainer.recipe import BackboneSettings
 
@@ -75,8 +75,8 @@ class Backbone(nn.Module, ABC):
     def rename(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         """Weights in the published layout, as the body names them, less those that it has no use for."""
 
-    def compile_layers(self) -> None:
-        pass
+    def compilable_layers(self) -> list[nn.Module]:
+        return []
 
 
 class SwinBackbone(Backbone):
@@ -93,8 +93,8 @@ class SwinBackbone(Backbone):
     def rename(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         return self.body.output_norms.state_dict(prefix="output_norms.") | rename_weights(weights)
 
-    def compile_layers(self) -> None:
-        self.body.compile_blocks()
+    def compilable_layers(self) -> list[nn.Module]:
+        return [module for module in self.body.modules() if isinstance(module, Block)]
 
 
 class ResNetBackbone(Backbone):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_convert
 
+from ovd_corpus.compiling import Compiler
 from ovd_trainer.data.batches import Batch
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.models.parts.matching import Matches
@@ -37,10 +38,10 @@ class SetLoss:
         self._costs = _costs
         self._negative_sum = _negative_sum
 
-    def compile_parts(self) -> None:
+    def compile_parts(self, compiler: Compiler) -> None:
         """Fuse the two parts that work on large tensors."""
-        self._costs = torch.compile(_costs, dynamic=True)
-        self._negative_sum = torch.compile(_negative_sum, dynamic=True)
+        self._costs = compiler.function(_costs)
+        self._negative_sum = compiler.function(_negative_sum)
 
     @torch.no_grad()
     def costs(self, scored: Scored, true: Tensor, vocabulary: Vocabulary | None = None) -> Tensor:

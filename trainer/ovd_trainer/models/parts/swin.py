@@ -119,11 +119,6 @@ class Swin(nn.Module):
             maps.append(norm(grid).permute(0, 3, 1, 2))
         return maps
 
-    def compile_blocks(self) -> None:
-        for module in self.modules():
-            if isinstance(module, Block):
-                module.compile(dynamic=True)
-
 
 _RENAMES = {
     "swin.embeddings.patch_embeddings.projection": "patches",

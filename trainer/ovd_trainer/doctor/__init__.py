@@ -1,0 +1,1 @@
+"""ovd-trainer doctor: whether this machine trains correctly, and how fast."""
