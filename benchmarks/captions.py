@@ -36,13 +36,16 @@ def whole_command(items: list[Item], *options: str) -> tuple[list[list[str]], Re
 
 def run(data: Path) -> Iterator[Result]:
     device = default_device()
-    (objects, batches), before = SIZES[device.type], ceiling()
+    objects, batches = SIZES[device.type]
+    in_int8 = wants_int8(CaptionSettings(), device)
     items = choose_items(data, objects // GROUP)
     ours, rate = whole_command(items)
-    yield rate.beside("the matrix-product ceiling", max(before, ceiling()))
+    yield rate.beside("the matrix-product ceiling in its arithmetic", ceiling(in_int8))
 
     torch.manual_seed(0)
-    generate, theirs, rates = Generate(), [], {}
+    generate = Generate()
+    theirs = []
+    rates = {}
     for size in batches:
         captions, seconds = timed(partial(generate, items[len(theirs) : len(theirs) + size]))
         theirs += captions
@@ -50,9 +53,11 @@ def run(data: Path) -> Iterator[Result]:
     best = max(rates, key=rates.__getitem__)
     plain = f"`generate`, batch {best}", rates[best]
     yield rate.beside(*plain)
-    if wants_int8(CaptionSettings(), device):
+    if in_int8:
         precision = str(choose_dtype(device)).removeprefix("torch.")
-        yield whole_command(items[: objects // 3], "--set", f"precision={precision}")[1].beside(*plain)
+        _, like_for_like = whole_command(items[: objects // 3], "--set", f"precision={precision}")
+        yield like_for_like.beside(*plain)
+        yield like_for_like.beside(f"the ceiling in {precision}", ceiling())
     for name, options, runs in (("static cache", STATIC, 1), ("static cache, compiled", COMPILED, 3)):
         seconds = min(timed(partial(generate, items[:best], **options))[1] for _ in range(runs))
         yield rate.beside(f"`generate`, {name}", best / seconds)
@@ -61,7 +66,8 @@ def run(data: Path) -> Iterator[Result]:
             yield rate.beside(f"llama.cpp, {kind}", 2 / timed(partial(caption, items[:2]))[1])
 
     judge = Judge(items[: len(theirs)])
-    own, other = judge.scores(ours[: len(theirs)]), judge.scores(theirs)
+    own = judge.scores(ours[: len(theirs)])
+    other = judge.scores(theirs)
     error = (own - other).std(ddof=1) / len(own) ** 0.5
     name = f"Own-crop accuracy, {len(own)} objects (standard error of the difference {error:.3f})"
     yield Result(name, own.mean(), "", "`generate`", other.mean())

@@ -67,7 +67,8 @@ SMALL = [
 
 def measure(command: Sequence[str], folder: Path) -> tuple[float, float]:
     """Seconds, and the peak gigabytes of the process and all its descendants, less shared libraries."""
-    start, peak = time.perf_counter(), 0
+    start = time.perf_counter()
+    peak = 0
     with (folder / "log").open("w") as log:
         process = psutil.Popen([BIN / command[0], *command[1:]], cwd=folder, stdout=log, stderr=log)
     while process.poll() is None:
@@ -83,7 +84,8 @@ def measure(command: Sequence[str], folder: Path) -> tuple[float, float]:
 def time_commands(rows: Sequence[tuple[str, str, str]], folder: Path) -> Iterator[Result]:
     floors: dict[str, float] = {}
     for name, command, floor in rows:
-        (seconds, gigabytes), (kind, *arguments) = measure(shlex.split(command), folder), floor.split()
+        (seconds, gigabytes) = measure(shlex.split(command), folder)
+        (kind, *arguments) = floor.split()
         label, code = FLOORS[kind]
         if floor not in floors:
             floors[floor] = measure(["python", "-c", code.format(*arguments)], folder)[0]
@@ -108,7 +110,9 @@ def write_boxes(path: Path, pictures: list[Path], objects: int, classes: int) ->
     names = [
         f"{' '.join(rng.choices(words, k=rng.choice([1, 1, 1, 2, 2, 5])))} {row}" for row in range(classes)
     ]
-    rows, images, annotations = cycle(range(classes)), [], []
+    rows = cycle(range(classes))
+    images = []
+    annotations = []
     for number, picture in enumerate(pictures):
         width, height = Image.open(picture).size
         images.append({"id": number, "file_name": picture.name, "width": width, "height": height})
@@ -124,7 +128,8 @@ def write_boxes(path: Path, pictures: list[Path], objects: int, classes: int) ->
 
 def run(data: Path) -> Iterator[Result]:
     pictures = (data / "coco" / "val2017").resolve()
-    paths, images = sorted(pictures.glob("*.jpg"))[:300], f"--images {shlex.quote(str(pictures))}"
+    paths = sorted(pictures.glob("*.jpg"))[:300]
+    images = f"--images {shlex.quote(str(pictures))}"
     many = shlex.join(map(str, paths[:30]))
     large = [
         (

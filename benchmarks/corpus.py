@@ -56,11 +56,13 @@ def mining(path: Path) -> Result:
 
 def embedding(corpus: Corpus) -> Result:
     """Four of the job's units, spread over the alphabet. Both sides tokenise, and run in float32."""
-    texts, device = concept_texts((each.name for each in corpus.concepts), corpus.template), default_device()
+    texts = concept_texts((each.name for each in corpus.concepts), corpus.template)
+    device = default_device()
     units = [texts[start : start + UNIT_CONCEPTS] for start in range(0, len(texts), -(-len(texts) // 4))]
     encoder = TextEncoder.load("RN50", precision="float32")
     name = f"local-dir:{clip_folder('RN50')}"
-    model, tokenize = open_clip.create_model(name, device=device).eval(), open_clip.get_tokenizer(name)
+    model = open_clip.create_model(name, device=device).eval()
+    tokenize = open_clip.get_tokenizer(name)
 
     @torch.no_grad()
     def baseline(batch: list[str]) -> np.ndarray:

@@ -19,7 +19,8 @@ from ovd_corpus.text_encoder import TextEncoder
 def open_clip_encode(
     model: torch.nn.Module, texts: Sequence[str], batch: int, dtype: torch.dtype
 ) -> np.ndarray:
-    device, parts = default_device(), []
+    device = default_device()
+    parts = []
     for start in range(0, len(texts), batch):
         tokens = open_clip.tokenize(list(texts[start : start + batch])).to(device)
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
@@ -30,7 +31,8 @@ def open_clip_encode(
 def run(data: Path) -> Iterator[Result]:
     """On COCO's captions, which are as long as pseudo captions and share fewer beginnings."""
     device = default_device()
-    dtype, on_gpu = choose_dtype(device), device.type == "cuda"
+    dtype = choose_dtype(device)
+    on_gpu = device.type == "cuda"
     file = json.loads((data / "coco" / "annotations" / "captions_train2017.json").read_bytes())
     texts = list(dict.fromkeys(item["caption"] for item in file["annotations"]))[: 32_768 if on_gpu else 512]
     some = texts[: len(texts) // 8]

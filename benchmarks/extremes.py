@@ -8,11 +8,15 @@ from tempfile import TemporaryDirectory
 from benchmarks.ceiling import ceiling
 from benchmarks.commands import measure, time_commands, write_boxes
 from benchmarks.measure import Result
+from ovd_corpus.hardware import default_device
+from ovd_pipeline.captioning.loading import wants_int8
+from ovd_pipeline.captioning.settings import CaptionSettings
 
 
 def run(data: Path) -> Iterator[Result]:
     pictures = (data / "coco" / "val2017").resolve()
-    paths, images = sorted(pictures.glob("*.jpg"))[:300], f"--images {shlex.quote(str(pictures))}"
+    paths = sorted(pictures.glob("*.jpg"))[:300]
+    images = f"--images {shlex.quote(str(pictures))}"
     with TemporaryDirectory() as name:
         folder = Path(name)
         for count, each in ((100, 1), (1, 200)):
@@ -20,9 +24,8 @@ def run(data: Path) -> Iterator[Result]:
             command = f"ovd-pipeline captions boxes.json {images} --out captions-{each}"
             seconds, gigabytes = measure(shlex.split(command), folder)
             title = f"`captions`, {count * each} random boxes with odd names, {each} to an image"
-            yield Result(
-                title, count * each / seconds, f"objects/s, {gigabytes:.2f} GB", "the ceiling", ceiling()
-            )
+            rate = Result(title, count * each / seconds, f"objects/s, {gigabytes:.2f} GB")
+            yield rate.beside("the ceiling", ceiling(wants_int8(CaptionSettings(), default_device())))
         write_boxes(folder / "names.json", paths, 270, 80_000)
         (folder / "data").symlink_to(data.resolve())
         distil = "ovd-pipeline train-captioner --captions-from captions-1 --limit 50 "

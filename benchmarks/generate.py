@@ -19,14 +19,17 @@ class Generate:
     """It stops at the same tokens, but keeps repeats and cut-off samples, and never retries."""
 
     def __init__(self) -> None:
-        self.settings, device = CaptionSettings(), default_device()
+        self.settings = CaptionSettings()
+        device = default_device()
         folder = captioner_folder(self.settings.captioner)
         self.plain = Pretrained(*load_model(folder, device, choose_dtype(device)), self.settings.prompt)
         self.plain.tokenizer.padding_side = "left"
         self.rules = TokenRules(self.plain.tokenizer, self.plain.end_tokens, self.settings)
 
     def __call__(self, items: list[Item], **options: object) -> list[list[str]]:
-        settings, plain, count = self.settings, self.plain, self.settings.captions_per_object
+        settings = self.settings
+        plain = self.plain
+        count = self.settings.captions_per_object
         inputs = plain.processor(
             text=[plain.template + answer_opening(item.name) for item in items],
             images=[[item.crop()] for item in items],

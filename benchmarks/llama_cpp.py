@@ -44,7 +44,8 @@ def _renamed(weights: dict[str, torch.Tensor], architecture: gguf.MODEL_ARCH) ->
 
 
 def write_language_model(plain: Pretrained, path: Path, kind: Kind) -> None:
-    config, writer = plain.model.config.text_config, gguf.GGUFWriter(path, "llama")
+    config = plain.model.config.text_config
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -53,10 +54,8 @@ def write_language_model(plain: Pretrained, path: Path, kind: Kind) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    tokens, added = (
-        plain.tokenizer.convert_ids_to_tokens(range(config.vocab_size)),
-        plain.tokenizer.get_added_vocab(),
-    )
+    tokens = plain.tokenizer.convert_ids_to_tokens(range(config.vocab_size))
+    added = plain.tokenizer.get_added_vocab()
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
@@ -76,8 +75,10 @@ def write_language_model(plain: Pretrained, path: Path, kind: Kind) -> None:
 
 
 def write_vision_model(plain: Pretrained, path: Path, kind: Kind) -> None:
-    whole, writer = plain.model.config, gguf.GGUFWriter(path, "clip")
-    config, images = whole.vision_config, plain.processor.image_processor
+    whole = plain.model.config
+    writer = gguf.GGUFWriter(path, "clip")
+    config = whole.vision_config
+    images = plain.processor.image_processor
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_projector_type(gguf.VisionProjectorType.IDEFICS3)
     writer.add_vision_projection_dim(whole.text_config.hidden_size)
@@ -103,7 +104,8 @@ def served(
     plain: Pretrained, barred: list[int], kind: str
 ) -> Iterator[Callable[[list[Item]], list[list[str]]]]:
     """A function that captions items through a server on loopback, with weights of this GGUF type."""
-    settings, side = CaptionSettings(), plain.model.config.vision_config.image_size
+    settings = CaptionSettings()
+    side = plain.model.config.vision_config.image_size
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 

@@ -34,7 +34,8 @@ def choose_items(data: Path, groups: int | None, split: str = "train2017", size:
     file = json.loads((data / "coco" / "annotations" / f"instances_{split}.json").read_bytes())
     names = {category["id"]: category["name"] for category in file["categories"]}
     paths = {image["id"]: data / "coco" / split / image["file_name"] for image in file["images"]}
-    generator, by_class = random.Random(0), defaultdict(dict)
+    generator = random.Random(0)
+    by_class = defaultdict(dict)
     for box in generator.sample(file["annotations"], len(file["annotations"])):
         if not box["iscrowd"] and min(box["bbox"][2:]) >= MIN_SIDE:
             item = Item(str(box["id"]), names[box["category_id"]], paths[box["image_id"]], tuple(box["bbox"]))
@@ -64,7 +65,8 @@ class Judge:
     """A CLIP that no captioner or selection uses. It sees every crop with the usual margin."""
 
     def __init__(self, items: list[Item]) -> None:
-        images, self.texts = ImageEncoder(JUDGE), TextEncoder.load(JUDGE)
+        images = ImageEncoder(JUDGE)
+        self.texts = TextEncoder.load(JUDGE)
         self.crops = images.encode([images.prepare(item.crop()) for item in items])
 
     def scores(self, captions: list[list[str]]) -> np.ndarray:

@@ -18,17 +18,21 @@ from ovd_pipeline.datasets.plan import make_plan
 from ovd_pipeline.datasets.spec import load_dataset
 from ovd_pipeline.jobs.shards.stored_plan import write_images
 
-IMAGES, OBJECTS_PER_IMAGE, NAMES = 108_000, 23.2, 80_000
+IMAGES = 108_000
+OBJECTS_PER_IMAGE = 23.2
+NAMES = 80_000
 
 
 def write_visual_genome(data: Path, images: int, picture: bytes = b"never opened", side: int = 600) -> None:
     """Random boxes with Zipf-distributed names, in the layout and spelling of version 1.4."""
-    generator, folder = np.random.default_rng(0), data / "vg" / "VG_100K"
+    generator = np.random.default_rng(0)
+    folder = data / "vg" / "VG_100K"
     folder.mkdir(parents=True)
     letters = ["".join(chr(97 + int(digit)) for digit in str(number)) for number in range(NAMES)]
     names = [f"{letters[number % 300]} {word}" if number % 3 else word for number, word in enumerate(letters)]
     cumulative = np.cumsum(1 / np.arange(1, NAMES + 1))
-    first, records = 0, []
+    first = 0
+    records = []
     for image in range(images):
         (folder / f"{image}.jpg").write_bytes(picture)
         count = generator.poisson(OBJECTS_PER_IMAGE)

@@ -44,7 +44,8 @@ class OneWorker:
         units = [unit for unit in units if task.name != "captions" or unit < self.caption_units]
         stage = task.build(self.hardware) if units else None
         for unit in units:
-            start, receipt = clock(), stage(unit)
+            start = clock()
+            receipt = stage(unit)
             receipt.seconds = clock() - start
             task.ledger.commit(task.name, unit, receipt)
         if task.name == "captions":
@@ -57,13 +58,17 @@ def main(
     overrides: Annotated[list[str] | None, typer.Option("--set")] = None,
     data: Path = Path("data"),
 ) -> None:
-    units, items, seen = objects // UNIT, choose_items(data, POOL // GROUP), Counter()
-    judged, names = {item.key for item in items}, {item.name for item in items}
+    units = objects // UNIT
+    items = choose_items(data, POOL // GROUP)
+    seen = Counter()
+    judged = {item.key for item in items}
+    names = {item.name for item in items}
     for item in choose_items(data, None, size=1):
         if item.key not in judged and item.name in names and seen[item.name] < GROUP:
             items.append(item)
             seen[item.name] += 1
-    overrides, options = [*(overrides or ()), f"unit_objects={UNIT}"], {"images": [str(items[0].path.parent)]}
+    overrides = [*(overrides or ()), f"unit_objects={UNIT}"]
+    options = {"images": [str(items[0].path.parent)]}
     spec = load_dataset(str(write_items(items, out)), overrides=overrides, options=options).spec
     with mock.patch.object(class_means, "choose_references", lambda *_: np.arange(POOL, len(items))):
         try:

@@ -29,7 +29,8 @@ class Parrot:
 
         from tests.tiny_models import tiny_tokenizer
 
-        self.tokenizer, self.end_tokens = tiny_tokenizer(["<end>", "<pad>"]), [0]
+        self.tokenizer = tiny_tokenizer(["<end>", "<pad>"])
+        self.end_tokens = [0]
         self.logits = 99 * torch.eye(len(self.tokenizer))[self.tokenizer(" red.").input_ids]
 
     def prepare(self, crop: Image.Image) -> None:
@@ -60,10 +61,12 @@ def main(images: int, text_encoder: str) -> None:
     models = [f"captioner={__file__}:Parrot", f"text_encoder={text_encoder}"]
     with tempfile.TemporaryDirectory() as folder, Runner() as runner:
         write_visual_genome(Path(folder), images, picture.getvalue(), side=32)
-        start, spec = time.perf_counter(), load_dataset("vg_dedup", folder, [*settings, *models]).spec
+        start = time.perf_counter()
+        spec = load_dataset("vg_dedup", folder, [*settings, *models]).spec
         manifest = run_job(spec, Store(f"{folder}/out"), runner, with_captions=True)
         seconds = time.perf_counter() - start
-    objects, work = manifest.counts["input_objects"], sum(manifest.seconds.values())
+    objects = manifest.counts["input_objects"]
+    work = sum(manifest.seconds.values())
     print(f"{objects:,} objects: {seconds:.0f} s, of work {work:.0f} s; driver {peak_gigabytes():.2f} GB")
     print(manifest.seconds)
 

@@ -27,7 +27,10 @@ from ovd_trainer.training.state import open_state
 from ovd_trainer.training.step import StepData, accumulate, exchange, prepare
 from tests.trainer.samples import NAMES, open_loader, write_shards
 
-IMAGES, OBJECTS, CAPTIONS, TEXT_WIDTH = 512, 12, 16, 768  # LVIS has 12 objects an image
+IMAGES = 512
+OBJECTS = 12  # in an image, as in LVIS
+CAPTIONS = 16
+TEXT_WIDTH = 768
 PAPER = ["text_encoder=null", "labels.require_captions=false", "model.backbone.pretrained=false"]
 # Images in a step, their short side, and steps to discard and to time. The recipe's median side is 640.
 STEPS = {"cpu": (1, 640, 1, 3), "cuda": (4, 800, 5, 20)}
@@ -52,12 +55,16 @@ def photographs(data: Path | None) -> list[bytes]:
 
 
 def photograph_shards(folder: Path, files: list[bytes], count: int, text_width: int = TEXT_WIDTH) -> ShardSet:
-    rng, pictures, records = random.Random(0), list(islice(cycle(files), count)), []
+    rng = random.Random(0)
+    pictures = list(islice(cycle(files), count))
+    records = []
     for number, picture in enumerate(pictures):
-        (width, height), objects = Image.open(io.BytesIO(picture)).size, []
+        (width, height) = Image.open(io.BytesIO(picture)).size
+        objects = []
         for each in range(OBJECTS):
             x, y, across, down = (rng.uniform(0.05, 0.5) * side for side in (width, height) * 2)
-            captions, row = [f"caption {number} {each} {n}" for n in range(CAPTIONS)], each % len(NAMES)
+            captions = [f"caption {number} {each} {n}" for n in range(CAPTIONS)]
+            row = each % len(NAMES)
             objects.append(
                 ObjectRecord(str(each), [NAMES[row]], [row], (x, y, across, down), captions=captions)
             )
@@ -94,7 +101,8 @@ def _step(shards: ShardSet, out: Store) -> Iterator[Result]:
     theirs = transformers_step(recipe, batch, ranks.device)
     their_seconds, their_memory = _measure(theirs, ranks.device, *repeats)
     name = "Deformable DETR, Swin-T, {} x {} x {}".format(*batch.images.pixels.shape[:3])
-    baseline, kind = "transformers", "peak memory" if ranks.device.type == "cuda" else "stored for backward"
+    baseline = "transformers"
+    kind = "peak memory" if ranks.device.type == "cuda" else "stored for backward"
     yield Result(f"{name}: training step", images / seconds, "images/s", baseline, images / their_seconds)
     yield Result(f"{name}: {kind}", memory / 2**30, "GiB", baseline, their_memory / 2**30)
 
@@ -105,7 +113,8 @@ def _our_step(
     state = open_state(recipe, shards, out, None, ranks)
     module = prepare(state.model, recipe.run, ranks)
     # In a real step an image meets the labels of 64 images and the bank's. Here the bank holds them all.
-    samples, rng = shards.read(0, shards.images), random.Random(0)
+    samples = shards.read(0, shards.images)
+    rng = random.Random(0)
     labels = [state.labeller.draw(sample, range(OBJECTS), rng) for sample in samples]
     state.negatives.bank = labels[0].join(labels)
 

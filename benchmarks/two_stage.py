@@ -32,7 +32,10 @@ from ovd_trainer.training.step import StepData, accumulate, exchange, prepare
 from tests.trainer.samples import open_loader
 
 Step = Callable[[], None]
-TEXT_WIDTH, CLASSES, WORDS, CLUSTERS = 1024, 48, 10, 1024  # a COCO image's captions have about ten concepts
+TEXT_WIDTH = 1024
+CLASSES = 48
+WORDS = 10  # a COCO image's captions have about ten concepts
+CLUSTERS = 1024
 # Images in a step, their short side, regions in each, and rounds to discard and to time. A GPU runs the
 # recipe's sizes. A processor takes a quarter of its regions and pixels.
 SIZES = {"cpu": (1, 400, 128, 1, 5), "cuda": (2, 800, 512, 5, 20)}
@@ -45,10 +48,8 @@ def run(data: Path) -> Iterator[Result]:
     sizes += ["model.backbone.pretrained=false", "optimizer.lr=0"]
     plain = load_recipe("ov_coco_base", sizes)
     with TemporaryDirectory() as folder:
-        shards, out = (
-            photograph_shards(Path(folder, "shards"), photographs(None), 64, TEXT_WIDTH),
-            Store(folder),
-        )
+        shards = photograph_shards(Path(folder, "shards"), photographs(None), 64, TEXT_WIDTH)
+        out = Store(folder)
         with closing(open_loader(shards, plain)) as loader:
             step = exchange(lambda: next(loader), bool, ranks)
         batch = step.own[0].batch
@@ -82,8 +83,10 @@ def _our_step(
     recipe: Recipe, shards: ShardSet, out: Store, data: StepData, ranks: Ranks, captioned: bool = False
 ) -> Step:
     """Texts are random vectors, as many as a real step has. With GOAT come OCC and NCE."""
-    state, rng = open_state(recipe, shards, out, None, ranks), np.random.default_rng(0)
-    module, captions = prepare(state.model, recipe.run, ranks), None
+    state = open_state(recipe, shards, out, None, ranks)
+    rng = np.random.default_rng(0)
+    module = prepare(state.model, recipe.run, ranks)
+    captions = None
 
     def texts(count: int) -> Labels:
         vectors = unit(rng.normal(size=(count, TEXT_WIDTH))).astype(np.float16)
@@ -113,7 +116,8 @@ def _our_step(
 
 def _their_step(recipe: Recipe, batch: Batch, device: torch.device) -> Step:
     """The same layers, anchors, counts and optimiser, with a plain classifier of as many classes."""
-    resnet, settings = resnet50(norm_layer=FrozenBatchNorm2d), recipe.model
+    resnet = resnet50(norm_layer=FrozenBatchNorm2d)
+    settings = recipe.model
     for frozen in (resnet.conv1, resnet.layer1):
         frozen.requires_grad_(False)
     for name, norm in resnet.named_modules():

@@ -13,7 +13,8 @@ REPOSITORIES = {
     "RN50": "timm/resnet50_clip.openai",
     "ViT-L-14": "timm/vit_large_patch14_clip_224.openai",
 }
-CONFIG, WEIGHTS = "open_clip_config.json", "open_clip_model.safetensors"
+CONFIG = "open_clip_config.json"
+WEIGHTS = "open_clip_model.safetensors"
 _PLAIN_TOWER = {"context_length", "vocab_size", "width", "heads", "layers", "mlp_ratio"}
 
 

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from ovd_corpus.word_lists import clip_words, imagenet_synsets
 from ovd_manifests.corpus import Concept
 
-IMAGENET, CLIP_NOUNS, SYNONYMS = "imagenet21k", "clip_nouns", "imagenet21k_synonyms"
+IMAGENET = "imagenet21k"
+CLIP_NOUNS = "clip_nouns"
+SYNONYMS = "imagenet21k_synonyms"
 STAND_IN_SIZE = 28_000  # with ImageNet's own names
 MIN_LETTERS = 3  # shorter tokens are mostly abbreviations
 

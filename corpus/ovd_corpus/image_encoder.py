@@ -20,7 +20,8 @@ def load_image_tower(name: str, revision: str | None = None) -> Any:
     """open_clip's image tower alone, in float32 on the CPU, with its `image_mean` and `image_std`."""
     folder = clip_folder(name, revision)
     config = clip_config(folder)
-    model, preprocessing = config["model_cfg"], config.get("preprocess_cfg", {})
+    model = config["model_cfg"]
+    preprocessing = config.get("preprocess_cfg", {})
     tower = _build_vision_tower(model["embed_dim"], model["vision_cfg"], model.get("quick_gelu", False))
     with safe_open(folder / WEIGHTS, "pt") as file:
         tower.load_state_dict({key: file.get_tensor(f"visual.{key}") for key in tower.state_dict()})
@@ -52,10 +53,8 @@ class ImageEncoder:
     @torch.no_grad()
     def encode(self, pixels: Sequence[np.ndarray]) -> np.ndarray:
         """Unit vectors, float32 [images, width], for prepared images."""
-        size, embeddings = (
-            IMAGES_PER_BATCH[self.device.type],
-            [torch.zeros(0, self.width, device=self.device)],
-        )
+        size = IMAGES_PER_BATCH[self.device.type]
+        embeddings = [torch.zeros(0, self.width, device=self.device)]
         for start in range(0, len(pixels), size):
             batch = torch.from_numpy(np.stack(pixels[start : start + size])).to(self.device)
             with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):

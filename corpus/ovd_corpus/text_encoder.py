@@ -43,7 +43,8 @@ class TextEncoder(Encoder):
         precision: Precision = "auto",
     ) -> "TextEncoder":
         """Read only the text tower of a CLIP (see `clip_files.clip_folder`)."""
-        folder, device = clip_folder(name, revision), device or default_device()
+        folder = clip_folder(name, revision)
+        device = device or default_device()
         config = clip_config(folder)["model_cfg"]
         with torch.device("meta"):
             tower = _build_text_tower(
@@ -76,14 +77,17 @@ class TextEncoder(Encoder):
         return embeddings.cpu().numpy()[[position[tokens[text]] for text in texts]]
 
     def _tokenize(self, text: str) -> tuple[int, ...]:
-        body, room = self.tokenizer.encode(text), self.tower.context_length - 2
+        body = self.tokenizer.encode(text)
+        room = self.tower.context_length - 2
         self.truncated += len(body) > room
         return (self.tokenizer.sot_token_id, *body[:room], self.tokenizer.eot_token_id)
 
     @torch.no_grad()
     def _embed(self, rows: list[Row]) -> torch.Tensor:
-        tower, length = self.tower, max(len(row.tokens) for row in rows)
-        device, dtype = tower.positional_embedding.device, tower.transformer.get_cast_dtype()
+        tower = self.tower
+        length = max(len(row.tokens) for row in rows)
+        device = tower.positional_embedding.device
+        dtype = tower.transformer.get_cast_dtype()
         padded = np.zeros((2, len(rows), length), np.int64)
         for index, row in enumerate(rows):
             padded[:, index, : len(row.tokens)] = row.tokens, row.depths
@@ -107,7 +111,8 @@ def pack(sequences: Sequence[tuple[int, ...]], row_length: int) -> Iterator[Row]
             shared += 1
         if len(row.tokens) + len(sequence) - shared > row_length:
             yield row
-            row, shared = Row([], [], []), 0
+            row = Row([], [], [])
+            shared = 0
         row.tokens.extend(sequence[shared:])
         row.depths.extend(range(shared, len(sequence)))
         row.ends.append(len(row.tokens) - 1)

@@ -25,7 +25,8 @@ def as_eight_bits(source: bytes | Image.Image) -> Image.Image:
         return as_eight_bits(image)
     high = np.asarray(image).astype(np.uint16) << 8
     values = high | _low_bytes(source)
-    colour, opacity = _levels(values[..., :3]), (high[..., 3:] >> 8).astype(np.uint8)
+    colour = _levels(values[..., :3])
+    opacity = (high[..., 3:] >> 8).astype(np.uint8)
     return Image.fromarray(np.concatenate([colour, opacity], axis=2))
 
 

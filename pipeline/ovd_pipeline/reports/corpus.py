@@ -15,8 +15,11 @@ from ovd_pipeline.reports.summary import STAND_IN_NOTE, note_lines, source_count
 NEAREST = 10
 SCORED = 10_000  # concepts; the silhouette's cost grows with the square
 MAPPED = 3000
-WIDTH, HEIGHT, MARGIN = 1100, 760, 40
-LETTER_WIDTH, LINE_HEIGHT = 7, 14
+WIDTH = 1100
+HEIGHT = 760
+MARGIN = 40
+LETTER_WIDTH = 7
+LINE_HEIGHT = 14
 
 
 class Cluster(NamedTuple):
@@ -42,7 +45,8 @@ class Point(NamedTuple):
 def corpus_page(corpus: Corpus) -> str:
     shuffled = np.random.default_rng(0).permutation(len(corpus.concepts))
     clusterings = [measure_clusters(corpus, count, shuffled[:SCORED]) for count in corpus.cluster_counts]
-    rows, coarsest = shuffled[:MAPPED], clusterings[0]
+    rows = shuffled[:MAPPED]
+    coarsest = clusterings[0]
     points = [
         Point(corpus.concepts[row].name, int(coarsest.labels[row]), x, y)
         for row, (x, y) in zip(rows, _lay_out(corpus.embeddings[rows]).tolist(), strict=True)

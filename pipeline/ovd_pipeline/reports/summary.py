@@ -31,7 +31,8 @@ _NOTES = {
 
 def skip_lines(skips: Iterable[tuple[bool, str]]) -> list[str]:
     """From whether each skip is an image's own, and its reason."""
-    counts, lines = Counter(skips), []
+    counts = Counter(skips)
+    lines = []
     for is_image, noun in ((True, "images"), (False, "objects")):
         reasons = {reason: count for (kind, reason), count in counts.most_common() if kind == is_image}
         if reasons:
@@ -57,7 +58,8 @@ def seconds_line(manifest: Manifest) -> str:
 
 
 def summarise(out: Store, manifest: Manifest) -> str:
-    counts, skipped = Counter(manifest.counts), read_skipped(out)
+    counts = Counter(manifest.counts)
+    skipped = read_skipped(out)
     size = tqdm.format_sizeof(sum(info.size for info in manifest.files.values()), "B")
     lines = [f"images: {counts['images']:,}, objects: {counts['objects']:,}, classes: {counts['classes']:,}"]
     if counts["image_captions"]:
@@ -87,7 +89,8 @@ def source_counts(manifest: Manifest) -> dict[str, int]:
 
 
 def summarise_corpus(out: Store, manifest: Manifest) -> str:
-    counts, settings = manifest.counts, manifest.settings
+    counts = manifest.counts
+    settings = manifest.settings
     lines = [
         f"concepts: {counts['concepts']:,}, clusters: {' and '.join(map(str, settings['clusters']))}",
         "sources: " + ", ".join(f"{name} {count:,}" for name, count in source_counts(manifest).items()),
