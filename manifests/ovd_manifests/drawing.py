@@ -159,5 +159,5 @@ def _legend(names: Sequence[str], colours: dict[str, str], size: int) -> Image.I
     rows = [_tag(f"{count} x {_short(name)}", colours[name], size) for name, count in counts]
     width = max(row.width for row in rows)
     # Repeating each row's last column fills it out in its own colour.
-    filled = [np.pad(row, ((0, 0), (0, width - row.width), (0, 0)), mode="edge") for row in rows]
+    filled = [np.pad(np.asarray(row), ((0, 0), (0, width - row.width), (0, 0)), mode="edge") for row in rows]
     return Image.fromarray(np.pad(np.vstack(filled), ((2, 2), (2, 2), (0, 0))))

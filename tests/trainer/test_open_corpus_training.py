@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from ovd_trainer.inference.queries import load_encoder
 from PIL import Image
 
 from benchmarks.ablation import FIGURES, bootstrap
+from ovd_corpus.loading import load_encoder
 from ovd_corpus.neighbours import open_classifier
 from ovd_manifests.classes import ClassRecord
 from ovd_manifests.errors import UserError
@@ -171,7 +171,8 @@ def test_the_classifier_is_federated_and_occs_is_the_corpus_mixture(inputs, tmp_
     state.additions.add_open_texts(vocabulary)
     rows, means = vocabulary.classes.tolist(), shards.prompts().astype(np.float32).mean(axis=1)
     assert len(set(rows)) == len(rows) == 3 and set(Labels.join(batch.labels).classes) <= set(rows)
-    mixed = open_classifier(others.corpus, load_encoder(shards.text_encoder), NAMES, means, 10, 0, 1)
+    encoder = load_encoder(shards.text_encoder.name, precision="float32")
+    mixed = open_classifier(others.corpus, encoder, NAMES, means, 10, 0, 1)
     assert mixed.classes_with_neighbours
     np.testing.assert_allclose(vocabulary.open_embeddings, mixed.embeddings[rows], atol=2e-3)
     np.testing.assert_allclose(state.model.proposer.goat.mean_text, others.corpus.centroids(3).mean(axis=0))

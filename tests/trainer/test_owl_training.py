@@ -13,10 +13,10 @@ from ovd_manifests.store import Store
 from ovd_trainer.checkpoint import BEST, Checkpoint
 from ovd_trainer.data.batches import pad_images
 from ovd_trainer.data.views import decode
-from ovd_trainer.evaluation.evaluator import Evaluator
 from ovd_trainer.pretrained import open_model
 from ovd_trainer.recipe import load_recipe
 from ovd_trainer.training.loop import train
+from ovd_trainer.training.validation import Validator
 from tests.trainer.samples import CPU, NAMES, paint, random_records, write_shards
 
 SMALL = [
@@ -123,8 +123,7 @@ def test_resuming_and_caching_change_nothing(tiny_owl, red_and_green, tmp_path):
 
 def test_a_run_stands_for_its_best_checkpoint(tiny_owl, red_and_green, tmp_path, monkeypatch):
     precisions = iter([0.1, 0.5, 0.3, 0.2])
-    run = Evaluator.run
-    monkeypatch.setattr(Evaluator, "run", lambda *given: run(*given) | {"bbox/AP": next(precisions)})
+    monkeypatch.setattr(Validator, "_report", lambda *_: {"bbox/AP": next(precisions)})
     assert train(owl_recipe(tiny_owl, "steps=8"), red_and_green, Store(tmp_path), CPU, red_and_green)
     assert Checkpoint(tmp_path).header.step == 4
     assert Checkpoint(tmp_path, latest=True).header.step == 8

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ovd_trainer.inference.detector import Detection, Detector
+    from ovd_trainer.inference.detector import Detection, Detector, Result
 
-__all__ = ["Detection", "Detector"]
+__all__ = ["Detection", "Detector", "Result"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-import posixpath
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,9 +18,11 @@ from torch import Tensor
 
 from ovd_corpus.clip_files import clip_reference, same_encoder
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import FORMAT_VERSION, ModelRef, check_version
+from ovd_manifests.manifest import FORMAT_VERSION, ModelRef, change_locations, check_version
+from ovd_manifests.privacy import locate, shareable
 from ovd_manifests.settings import as_plain
 from ovd_manifests.store import Store
+from ovd_trainer.calibration import Calibration
 from ovd_trainer.data.loader import Position
 from ovd_trainer.history import History
 from ovd_trainer.models import build_model, text_side
@@ -63,6 +64,18 @@ class Header(msgspec.Struct, kw_only=True):
     lessons: list[Lesson] = []  # what each run has taught a pretrained detector
     validation: Validation | None = None  # of the best checkpoint
     ran: dict[str, str] = {}  # the first rank's precision and fast paths, since the run last started
+    calibration: Calibration = msgspec.field(default_factory=Calibration)
+
+
+def with_locations(header: Header, change: Callable[[str], str]) -> Header:
+    """With `privacy.shareable` or `privacy.locate` applied to each path and URL."""
+    return msgspec.structs.replace(
+        header,
+        recipe=change_locations(header.recipe, change),
+        text_encoder=ModelRef(change(header.text_encoder.name), header.text_encoder.revision),
+        shards=change(header.shards),
+        init=header.init and change(header.init),
+    )
 
 
 def saved_names(run: Store) -> list[str]:
@@ -70,18 +83,22 @@ def saved_names(run: Store) -> list[str]:
     return [name for name in run.sizes(FOLDER) if re.fullmatch(NAMES, name)]
 
 
-def write_checkpoint(run: Store, header: Header, groups: Groups, keep: int) -> None:
-    """Older checkpoints go only once this one is whole."""
+def checkpoint_bytes(header: Header, groups: Groups) -> bytes:
     tensors = {
         f"{group}/{name}": tensor.detach().cpu().contiguous()
         for group, members in groups.items()
         for name, tensor in members.items()
     }
-    values = as_plain(header)
+    values = as_plain(with_locations(header, shareable))
     values[CHECKSUM] = _checksum(values, sorted(tensors.items()))
+    return safetensors.torch.save(tensors, {HEADER_KEY: msgspec.json.encode(values).decode()})
+
+
+def write_checkpoint(run: Store, header: Header, groups: Groups, keep: int) -> None:
+    """Older checkpoints go only once this one is whole."""
     name = BEST if header.validation else f"{FOLDER}/step-{header.step:08d}.safetensors"
     with run.create(name) as file:
-        file.write(safetensors.torch.save(tensors, {HEADER_KEY: msgspec.json.encode(values).decode()}))
+        file.write(checkpoint_bytes(header, groups))
     if name == BEST:
         return
     # A later one is there only if it was damaged. It is replaced when the run gets that far.
@@ -108,6 +125,8 @@ def _checksum(header: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> 
 
 class Checkpoint:
     """A checkpoint file, or a run's folder: its best if it keeps one, and otherwise its latest whole one."""
+
+    identity: str  # differs between any two models
 
     def __init__(self, url: str | os.PathLike[str], latest: bool = False) -> None:
         store, names = _locate(os.fspath(url))
@@ -183,9 +202,10 @@ class Checkpoint:
                 check_version(msgspec.convert(values.get("format_version", 0), int), self.url)
                 stored = values.pop(CHECKSUM, None)
                 tensors = ((name, file.get_tensor(name)) for name in sorted(file.keys()))
-                if stored is not None and stored != _checksum(values, tensors):
+                self.identity = _checksum(values, tensors)
+                if stored not in (None, self.identity):
                     raise DamagedCheckpoint(f"{self.url} is damaged: wrong checksum")
-                return msgspec.convert(values, Header)
+                return with_locations(msgspec.convert(values, Header), locate)
             except msgspec.DecodeError as error:
                 raise DamagedCheckpoint(f"{self.url} is not an ovdkit checkpoint: {error}") from None
 
@@ -200,9 +220,10 @@ class Checkpoint:
 
 def _locate(url: str) -> tuple[Store, list[str]]:
     store = Store(url)
-    if store.fs.isfile(store.path()):
-        folder, name = posixpath.split(url)
-        return Store(folder or "."), [name]
+    if not store.is_local:
+        store.exists()  # refuses storage that cannot be reached
+    if store.is_file():
+        return store, [""]
     if names := saved_names(store):
         return store, names
     raise UserError(f"{url} is neither a checkpoint nor a training run with one in {FOLDER}/")

@@ -60,6 +60,7 @@ class Pretrained(Checkpoint):
             position=Position(Layout(streams=0, micro_batch=0), []),
             class_names=[],
         )
+        self.identity = self.header.text_encoder.revision
 
     def tensors(self, group: str) -> dict[str, Tensor]:
         return {}

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from ovd_manifests.settings import Settings, find_yaml, merge, read_yaml, resolve
 
-DEFAULT_THRESHOLD = 0.3  # the lowest score that `detect` reports
 # A run that sizes itself shows this many images, times the square root of the number that there are.
 VISITS_PER_ROOT = 240
 LEAST_EPOCHS = 4

@@ -1,75 +1,89 @@
 """ovd-trainer detect."""
 
-import os
-from collections import Counter
-from pathlib import Path
-from typing import Annotated
+import shutil
+import sys
+from typing import TYPE_CHECKING, Annotated
 
-import typer
 from typer import Argument, Option
 
 from ovd_manifests.cli import Overrides
-from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import json_bytes
-from ovd_manifests.ownership.results import Results
 from ovd_manifests.store import Store
-from ovd_trainer.cli.options import CheckpointPath, MovedEncoder
-from ovd_trainer.recipe import DEFAULT_THRESHOLD
+from ovd_trainer.cli.options import CheckpointPath, MovedEncoder, OneLabel, Queries, Threshold
+from ovd_trainer.inference.asking import check_options, clean_queries
+from ovd_trainer.inference.bulk.names import DETECTIONS, INDEXES, SKIPPED, Format
 
-DETECTIONS = "detections.json"
+if TYPE_CHECKING:
+    from ovd_trainer.inference.bulk.job import Summary
+
+LISTED = 10  # classes, and skipped files, in the summary
 
 
 def detect(
     checkpoint: CheckpointPath,
-    images: Annotated[list[Path], Argument(exists=True, dir_okay=False)],
-    queries: Annotated[list[str], Option("--query", metavar="TEXT...", help="One or more things to find.")],
-    threshold: Annotated[float, Option(min=0, max=1, help="The lowest score to report.")] = DEFAULT_THRESHOLD,
-    out: Annotated[str, Option(metavar="DIR", help="For detections.json and the pictures.")] = "out/detect",
+    images: Annotated[list[str], Argument(help="Images, videos or folders of them, as paths or URLs.")],
+    queries: Queries = None,
+    threshold: Threshold = None,
+    one_label: OneLabel = None,
+    form: Annotated[
+        Format, Option("--format", help="All but json are datasets of pre-labels.")
+    ] = Format.JSON,
+    pictures: Annotated[
+        bool | None, Option("--pictures/--no-pictures", help="Draw the boxes. [default: only for json]")
+    ] = None,
+    tile: Annotated[int | None, Option(metavar="PIXELS", help="Also search tiles of this side.")] = None,
+    every: Annotated[int, Option(min=1, metavar="N", help="Take one of every N frames of a video.")] = 1,
+    out: Annotated[str | None, Option(metavar="DIR", help="[default: out/detect, or out/FORMAT]")] = None,
     text_encoder: MovedEncoder = None,
     overrides: Overrides = None,
 ) -> None:
-    """Find things by name. Prints the boxes as JSON, and draws them."""
-    from ovd_trainer.inference.detector import Detector, clean_queries, open_picture
+    """Find things in images, folders and videos, and draw them or write them as pre-labels."""
+    names = clean_queries(queries) if queries else None
+    check_options(threshold, tile)
+    from ovd_trainer.inference.bulk.output import Output
+    from ovd_trainer.inference.bulk.sources import list_sources
 
-    names = clean_queries(queries)
-    store = Store(out)
-    pictures = _picture_names(images)
-    if overwritten := {Path(store.path(name)).resolve() for name in pictures} & set(
-        map(Path.resolve, images)
-    ):
-        raise UserError(f"{min(overwritten)} would be drawn over: choose another --out")
-    files = Results(store, [DETECTIONS, *pictures], _is_released)
+    is_dataset = form != Format.JSON
+    store = Store(out or (f"out/{form}" if is_dataset else "out/detect"))
+    sources, other_files = list_sources(images, store)
+    output = Output(store, sources, form, not is_dataset if pictures is None else pictures)
+    from ovd_trainer.inference.bulk.job import Job
+    from ovd_trainer.inference.detector import Detector
+
     detector = Detector(checkpoint, overrides, text_encoder)
-    results = []
-    for path, name in zip(images, pictures, strict=True):
-        image = open_picture(path)
-        found = detector.detect(image, names, threshold)
-        with files.create(name) as file:
-            detector.draw(image, found).save(file, "JPEG", quality=90)
-        where = {"image": _text(path), "picture": _text(store.show(name))}
-        size = {"width": image.width, "height": image.height}
-        results.append(where | size | {"detections": [each._asdict() for each in found]})
-    text = json_bytes(results)
-    files.write(DETECTIONS, text)
-    typer.echo(text, nl=False)
+    if is_dataset and one_label is None and not set(names or ()) <= set(detector.classes):
+        one_label = True  # in a dataset, two boxes are two objects
+    summary = Job(detector, detector.search(names, threshold, tile, one_label), sources, output, every).run()
+    if not (is_dataset or sys.stdout.isatty()):
+        with store.stream(DETECTIONS) as listing:
+            shutil.copyfileobj(listing, sys.stdout.buffer)
+        sys.stdout.flush()
+    lines = [*_summary_lines(summary, other_files, store), f"Wrote {store.show(INDEXES[form][0])}"]
+    print("\n".join("".join(filter(str.isprintable, line)) for line in lines), file=sys.stderr)
 
 
-def _is_released(out: Store, name: str) -> bool:
-    """Whether ovdkit 0.2 wrote this file: its detections.json, or a picture that is named there."""
-    listing = out.read(DETECTIONS) if out.is_file(DETECTIONS) else b""
-    is_ours = listing.startswith(b'[\n  {\n    "image": ') and b'\n    "picture": ' in listing
-    return is_ours and (name == DETECTIONS or os.fsencode(f'/{name}",') in listing)
+def _summary_lines(summary: "Summary", other_files: int, out: Store) -> list[str]:
+    places = [_counted(summary.images, "image")] if summary.images else []
+    if summary.frames:
+        places.append(f"{_counted(summary.frames, 'frame')} of {_counted(summary.videos, 'video')}")
+    found = [f"{count:,} {query}" for query, count in summary.objects.most_common(LISTED)]
+    if len(summary.objects) > LISTED:
+        found.append(f"and {len(summary.objects) - LISTED:,} more classes")
+    total = f"Found {_counted(summary.objects.total(), 'object')} in {' and '.join(places)}"
+    lines = [f"{total}: {', '.join(found)}." if found else f"{total}. A lower --threshold may find some."]
+    if summary.reused:
+        lines.append(f"An earlier run had already done {summary.reused:,} of them.")
+    if other_files:
+        lines.append(
+            f"Passed over {_counted(other_files, 'file')} of other kinds, or made by `detect` itself."
+        )
+    if summary.skipped:
+        lines.append(f"Skipped {_counted(len(summary.skipped), 'file')}, listed in {out.show(SKIPPED)}:")
+        lines += [f"  {skip.source.shown}: {skip.reason}" for skip in summary.skipped[:LISTED]]
+    return lines
 
 
-def _text(path: str | Path) -> str:
-    """A file's name as valid text, which JSON needs and file systems do not."""
-    return os.fsencode(path).decode(errors="replace")
-
-
-def _picture_names(images: list[Path]) -> list[str]:
-    """Numbered only if two would otherwise be the same."""
-    clash = max(Counter(path.stem.casefold() for path in images).values()) > 1
-    return [f"{f'{number}-' if clash else ''}{path.stem}.boxes.jpg" for number, path in enumerate(images, 1)]
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def spread_queries(arguments: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -10,11 +11,11 @@ from ovd_manifests.cli import Overrides
 from ovd_manifests.manifest import read_manifest
 from ovd_manifests.store import Store
 from ovd_trainer.cli.options import CheckpointPath, MovedEncoder, Shards, default_out
-from ovd_trainer.evaluation.files import METRICS, OBJECTNESS_PLOT, evaluation_files, objectness_files
+from ovd_trainer.evaluation.files import METRICS, OBJECTNESS_PLOT, REPORT, evaluation_files, objectness_files
 
 if TYPE_CHECKING:
+    from ovd_trainer.checkpoint import Checkpoint
     from ovd_trainer.evaluation.evaluator import Evaluator
-    from ovd_trainer.history import History
     from ovd_trainer.models.base import DetectionModel
 
 EvaluationOut = Annotated[str | None, Option(metavar="DIR", help="[default: out/eval-CHECKPOINT-SHARDS]")]
@@ -27,10 +28,28 @@ def evaluate(
     text_encoder: MovedEncoder = None,
     overrides: Overrides = None,
 ) -> None:
-    """Write metrics.json and a COCO-style results.json. Start it with torchrun to use several GPUs."""
-    with _evaluation(checkpoint, shards, out, text_encoder, overrides) as (evaluator, model, history, store):
-        evaluator.run(model, history, evaluation_files(store))
-        evaluator.ranks.say(f"Wrote {store.show(METRICS)}")
+    """Score each class, and write a report of the mistakes. Start it with torchrun to use several GPUs."""
+    with _evaluation(checkpoint, shards, out, text_encoder, overrides) as (evaluator, model, saved, store):
+        from ovd_trainer.evaluation.page import report_page
+        from ovd_trainer.evaluation.scores import score_scan
+        from ovd_trainer.evaluation.table import class_table
+
+        files = evaluation_files(store)
+        scan = evaluator.scan(model, saved.history())
+
+        def report() -> None:
+            files.remove(REPORT)  # so that an interruption leaves no page about other figures
+            scores = score_scan(scan, evaluator.shards, model, saved.header.calibration, files)
+            print(class_table(scores.metrics), scores.summary(), sep="\n\n")
+            origin = {"model": _last_part(checkpoint), "shards": _last_part(shards)}
+            origin["training steps"] = f"{saved.header.step:,}"
+            origin["image size"] = (
+                f"up to {evaluator.recipe.test.short_side} by {evaluator.recipe.test.max_side}"
+            )
+            files.write(REPORT, report_page(scores, evaluator.shards, origin).encode())
+
+        evaluator.ranks.on_first(report)
+        evaluator.ranks.say(f"Wrote {store.show(METRICS)} and {store.show(REPORT)}")
 
 
 def objectness(
@@ -48,10 +67,15 @@ def objectness(
         evaluator.ranks.say(f"Wrote {store.show(OBJECTNESS_PLOT)}")
 
 
+def _last_part(location: str) -> str:
+    """Enough to recognise a folder or URL by, on a page that may be shared."""
+    return PurePosixPath(Store(location).root).name.encode(errors="replace").decode()
+
+
 @contextmanager
 def _evaluation(
     checkpoint: str, shards: str, out: str | None, text_encoder: str | None, overrides: list[str] | None
-) -> Iterator[tuple["Evaluator", "DetectionModel", "History", Store]]:
+) -> Iterator[tuple["Evaluator", "DetectionModel", "Checkpoint", Store]]:
     read_manifest(Store(shards), "shards")
     from ovd_trainer.data.shard_set import ShardSet
     from ovd_trainer.distributed import join_ranks
@@ -69,6 +93,6 @@ def _evaluation(
         yield (
             evaluator,
             saved.model(recipe, text).requires_grad_(False).to(ranks.device),
-            saved.history(),
+            saved,
             store,
         )

@@ -1,10 +1,10 @@
-"""Detecting every class in every image of a shard set, across ranks, and writing the scores."""
+"""Detecting every class in every image of a shard set, across ranks."""
 
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,6 @@ from msgspec.structs import replace
 from tqdm import tqdm
 
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import json_bytes
-from ovd_manifests.ownership.results import Results
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.shards import Sample
 from ovd_trainer.data.batches import Images, pad_images
@@ -23,8 +21,7 @@ from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.views import View, decode, plain_view
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.evaluation.fg_ovd import ask_in_groups
-from ovd_trainer.evaluation.files import METRICS, RESULTS
-from ovd_trainer.evaluation.metrics import Figures, Outcome, results_json, score
+from ovd_trainer.evaluation.metrics import Outcome
 from ovd_trainer.history import History, image_fingerprints
 from ovd_trainer.inference.finding import Found, find
 from ovd_trainer.models.base import DetectionModel
@@ -33,6 +30,12 @@ from ovd_trainer.recipe import Recipe
 
 LVIS_DETECTIONS = 300  # in each image, by the benchmark's rules
 MAX_WAITING = 256  # images held back until others of their size make up a batch
+
+
+class Scan(NamedTuple):
+    outcomes: list[Outcome]
+    seen_images: int  # that were trained on
+    seen_novel_classes: list[str]
 
 
 class _Batch(NamedTuple):
@@ -53,13 +56,11 @@ class Evaluator:
         self.texts = ranks.on_first(lambda: text.class_queries(shards)).to(ranks.device)
         self.masks = recipe.has_masks and holds_masks(shards)
 
-    def run(self, model: DetectionModel, history: History, out: Results) -> dict[str, float]:
-        """Write metrics.json and results.json, and return the headline figures."""
+    def scan(self, model: DetectionModel, history: History) -> Scan:
+        """Every rank takes its share of the images, and the first one gets all that was found."""
         found = self.ranks.collect(lambda: list(self._detect(model, history)))
-        outcomes = [outcome for outcome, _ in found]
-        seen_images = sum(seen for _, seen in found)
-        overlap = {"images": seen_images, "novel_classes": history.seen_novel_classes(self.shards.classes)}
-        return self.ranks.on_first(lambda: self._report(outcomes, overlap, out))
+        outcomes = sorted((outcome for outcome, _ in found), key=lambda outcome: outcome.record.id)
+        return Scan(outcomes, sum(seen for _, seen in found), history.seen_novel_classes(self.shards.classes))
 
     def _detect(self, model: DetectionModel, history: History) -> Iterator[tuple[Outcome, bool]]:
         for images, records, fingerprints in self.batches():
@@ -93,46 +94,6 @@ class Evaluator:
             for batch in batches:
                 yield batch
                 bar.update(len(batch.records))
-
-    def _report(self, outcomes: list[Outcome], overlap: dict[str, Any], out: Results) -> dict[str, float]:
-        classes = self.shards.classes
-        benchmark = self.shards.manifest.benchmark
-        outcomes.sort(key=lambda outcome: outcome.record.id)
-        metrics = score(outcomes, classes, benchmark)
-        metrics = {"benchmark": benchmark, "images": len(outcomes), "overlap": overlap} | metrics
-        with out.create(RESULTS) as file:
-            for part in results_json(outcomes, classes):
-                file.write(part)
-        out.write(METRICS, json_bytes(metrics))
-        lines = [_headline(metrics["bbox"])]
-        if "segm" in metrics:
-            lines.append(
-                f"Masks, on the {metrics['segm_images']} images that have them: {_headline(metrics['segm'])}"
-            )
-        if overlap["images"]:
-            lines.append(
-                f"Not held out: {overlap['images']} of these {len(outcomes)} images were trained on."
-            )
-        if names := overlap["novel_classes"]:
-            lines.append(f"Not novel: {len(names)} novel classes had training boxes, such as '{names[0]}'.")
-        if benchmark in ("coco", "ov_coco") and "captioner" in self.shards.manifest.models:
-            lines.append("Not COCO's figures: `captions` leaves out crowds. Make these with `shards`.")
-        tqdm.write("\n".join(lines))
-        named = (
-            (f"{kind}/{name}", value)
-            for kind in ("bbox", "segm")
-            for name, value in metrics.get(kind, {}).items()
-        )
-        return {name: value for name, value in named if value is not None}
-
-
-def _headline(figures: Figures) -> str:
-    shown = {
-        name: value
-        for name, value in figures.items()
-        if name.startswith(("AP", "top1")) and value is not None
-    }
-    return "  ".join(f"{name} {value:.4f}" for name, value in shown.items())
 
 
 def _share(start: int, stop: int, part: int, parts: int) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from ovd_manifests.store import Store
 
 METRICS = "metrics.json"
 RESULTS = "results.json"
+REPORT = "report.html"
 OBJECTNESS = "objectness.json"
 OBJECTNESS_PLOT = "objectness.png"
 
@@ -18,6 +19,10 @@ _RELEASED = {
 
 
 def evaluation_files(out: Store) -> Results:
+    return Results(out, [METRICS, RESULTS, REPORT], _is_released)
+
+
+def validation_files(out: Store) -> Results:
     return Results(out, [METRICS, RESULTS], _is_released)
 
 

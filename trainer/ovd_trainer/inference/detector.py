@@ -1,35 +1,28 @@
-"""Free-text detection with a trained checkpoint."""
+"""Detection from Python."""
 
 import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, overload
 
 from PIL import Image
 from torch import Tensor
 
 from ovd_corpus.hardware import default_device
-from ovd_manifests.drawing import draw_boxes
 from ovd_manifests.errors import UserError
-from ovd_manifests.images import ImageError, decode_upright
-from ovd_manifests.records import Box
-from ovd_trainer.data.batches import pad_images
-from ovd_trainer.data.views import plain_view
-from ovd_trainer.inference.finding import find
+from ovd_trainer.inference.asking import check_options, clean_queries
+from ovd_trainer.inference.pictures import Picture, every_picture, is_one_picture, open_picture
+from ovd_trainer.inference.result import Detection, Result, draw_detections
+from ovd_trainer.inference.rule import build_rule
+from ovd_trainer.inference.search import Search
 from ovd_trainer.pretrained import open_model
-from ovd_trainer.recipe import DEFAULT_THRESHOLD
 
-Picture = Image.Image | str | os.PathLike[str]
+__all__ = ["Detection", "Detector", "Result"]
 
-
-class Detection(NamedTuple):
-    query: str
-    score: float
-    bbox: Box  # x, y, width and height, in pixels of the upright image
+Queries = str | Sequence[str] | None
 
 
 class Detector:
-    """`Detector(checkpoint).detect(image, queries)`. The checkpoint is a file or a training run's folder."""
+    """`Detector(model).detect(image, queries)`, for a run's folder, a checkpoint or a Hub repository."""
 
     def __init__(
         self,
@@ -38,54 +31,102 @@ class Detector:
         text_encoder: str | None = None,
     ) -> None:
         """`overrides` are as for `--set`. `text_encoder` says where the checkpoint's is, if it has moved."""
-        saved = open_model(checkpoint)
-        self.recipe = saved.recipe(list(overrides or ()))
+        self.saved = open_model(checkpoint)
+        self.recipe = self.saved.recipe(list(overrides or ()))
+        self.calibration = self.saved.header.calibration
         self.device = default_device()
-        self.model = saved.model(self.recipe, saved.text(self.recipe, text_encoder))
+        self.model = self.saved.model(self.recipe, self.saved.text(self.recipe, text_encoder))
         self.model.requires_grad_(False).to(self.device).eval()
         self._last_texts: dict[tuple[str, ...], Tensor] = {}
 
+    @property
+    def classes(self) -> list[str]:
+        """The trained classes, which are looked for when there are no queries."""
+        return list(self.calibration.labels()) or self.saved.header.class_names
+
+    @overload
     def detect(
-        self, image: Picture, queries: str | Sequence[str], threshold: float = DEFAULT_THRESHOLD
-    ) -> list[Detection]:
-        """What scores at least `threshold`, best first. A box may answer several queries."""
+        self,
+        image: list[Any] | tuple[Any, ...],
+        queries: Queries = None,
+        threshold: float | None = None,
+        *,
+        tile: int | None = None,
+        one_label: bool | None = None,
+    ) -> list[Result]: ...
+
+    @overload
+    def detect(
+        self,
+        image: Picture,
+        queries: Queries = None,
+        threshold: float | None = None,
+        *,
+        tile: int | None = None,
+        one_label: bool | None = None,
+    ) -> Result: ...
+
+    def detect(
+        self,
+        image: Any,
+        queries: Queries = None,
+        threshold: float | None = None,
+        *,
+        tile: int | None = None,
+        one_label: bool | None = None,
+    ) -> Result | list[Result]:
+        """An image's detections, best first, or a list of results for a list or batch of images."""
+        search = self.search(queries, threshold, tile, one_label)
+        if is_one_picture(image):
+            (result,) = _results(search, [open_picture(image)])
+            return result
+        return list(_results(search, map(open_picture, image)))
+
+    def stream(
+        self,
+        source: Picture | Iterable[Picture],
+        queries: Queries = None,
+        threshold: float | None = None,
+        *,
+        tile: int | None = None,
+        one_label: bool | None = None,
+    ) -> Iterator[Result]:
+        """A result for each frame of a video, or each image of a folder or iterable, in constant memory."""
+        return _results(self.search(queries, threshold, tile, one_label), every_picture(source))
+
+    def search(
+        self,
+        queries: Queries = None,
+        threshold: float | None = None,
+        tile: int | None = None,
+        one_label: bool | None = None,
+    ) -> Search:
+        """`threshold` replaces the stored ones. `tile` is the side of the tiles of a large picture.
+
+        An object gets one label among trained classes that exclude each other. With `one_label` true it gets
+        one among all the queries, and with it false as many as pass the threshold.
+        """
+        check_options(threshold, tile)
+        if queries is None:
+            if not self.classes:
+                raise UserError(f"{self.saved.url} has no trained classes: say what to find, with --query")
+            queries = self.classes
+            if one_label is None and not self.calibration.class_sets:  # ovdkit 0.2 stored only the names
+                one_label = True
         names = clean_queries(queries)
-        picture = open_picture(image)
         if names not in self._last_texts:
-            texts = self.model.text.queries(names).to(self.device)
-            self._last_texts = {names: texts}
-        view = plain_view(*picture.size, self.recipe.test.short_side, self.recipe.test.max_side)
-        images = pad_images([view.render(picture)])
-        (found,) = find(self.model, images, [picture.size], self._last_texts[names], self.recipe)
-        return [
-            Detection(names[query], round(score, 4), (round(x, 2), round(y, 2), round(w, 2), round(h, 2)))
-            for (x, y, w, h), score, query in zip(*(column.tolist() for column in found[:3]), strict=True)
-            if score >= threshold
-        ]
+            self._last_texts = {names: self.model.text.queries(names).to(self.device)}
+        rule = build_rule(self.model, names, self.calibration, threshold, one_label)
+        is_limit_set = self.recipe.test.detections != self.saved.recipe().test.detections
+        return Search(self.model, self.recipe, names, self._last_texts[names], rule, tile, is_limit_set)
 
     @staticmethod
     def draw(image: Picture, detections: Sequence[Detection]) -> Image.Image:
         """A copy of the image with the boxes on it, the best on top."""
-        ordered = sorted(detections, key=lambda each: each.score)
-        boxes = [each.bbox for each in ordered]
-        names = [each.query for each in ordered]
-        return draw_boxes(open_picture(image), boxes, names, [each.score for each in ordered])
+        queries = detections.queries if isinstance(detections, Result) else ()
+        return draw_detections(open_picture(image), detections, queries)
 
 
-def clean_queries(queries: str | Sequence[str]) -> tuple[str, ...]:
-    names = tuple(dict.fromkeys([queries] if isinstance(queries, str) else queries))
-    if not names or not all(name.strip() for name in names):
-        raise UserError("give at least one query, and no blank ones")
-    return names
-
-
-def open_picture(image: Picture) -> Image.Image:
-    """A file is turned upright by its EXIF orientation. An open image is taken as it is."""
-    if isinstance(image, Image.Image):
-        return image if image.mode == "RGB" else image.convert("RGB")
-    try:
-        return decode_upright(Path(image).read_bytes())[0]
-    except ImageError as error:
-        raise UserError(f"{image}: {error}") from None
-    except OSError as error:
-        raise UserError(f"{image}: {error.strerror}") from None
+def _results(search: Search, pictures: Iterable[Image.Image]) -> Iterator[Result]:
+    for picture, detections in search.run((each, each) for each in pictures):
+        yield Result(detections, picture, search.queries)

@@ -22,6 +22,10 @@ class Found(NamedTuple):
     queries: np.ndarray
     masks: list[Rle] | None = None
 
+    def take(self, rows: np.ndarray) -> "Found":
+        """These rows, without masks."""
+        return Found(self.boxes[rows], self.scores[rows], self.queries[rows])
+
 
 @torch.no_grad()
 def find(
@@ -31,11 +35,13 @@ def find(
     texts: Tensor,
     recipe: Recipe,
     masks: bool = False,
+    limit: int | None = None,
 ) -> list[Found]:
     """`originals` are the widths and heights before resizing. The model is left in the mode it was in."""
     was_training = model.training
+    limit = limit or recipe.test.detections
     with mixed_precision(texts.device, recipe.run):
-        detections = model.eval().detect(images.to(texts.device), texts, recipe.test.detections, masks)
+        detections = model.eval().detect(images.to(texts.device), texts, limit, masks)
     model.train(was_training)
     found = []
     for each, resized, original in zip(detections, images.sizes.tolist(), originals, strict=True):

@@ -36,6 +36,9 @@ class Proposals(NamedTuple):
 class DetectionModel(nn.Module, ABC):
     backbone: Any  # a `parts.backbones.Backbone`, unless the detector is pretrained as a whole
     text: TextSide
+    # The lowest scores that `detect` reports, where validation has chosen none.
+    trained_threshold = 0.3
+    free_text_threshold = 0.3
     wants_triton = True  # `run.triton`
 
     def __init__(self) -> None:

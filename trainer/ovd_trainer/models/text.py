@@ -17,6 +17,7 @@ from ovd_corpus.encoders import Encoder
 from ovd_corpus.loading import load_encoder
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import ModelRef
+from ovd_manifests.privacy import is_local_path
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.recipe import InferenceSettings
@@ -49,7 +50,7 @@ class TextSide:
     def location(self) -> tuple[str, str | None]:
         """Its repository and commit, or its folder."""
         name = self.reference.name
-        if not Path(name).is_absolute():
+        if not is_local_path(name):
             return name, self.reference.revision
         if not Path(name).is_dir() or not same_encoder(self.reference, clip_reference(name)):
             raise UserError(
@@ -68,6 +69,10 @@ class TextSide:
     def queries(self, names: Sequence[str]) -> Tensor:
         """float32 [names, width], for `DetectionModel.detect`. A row depends on its own name alone."""
         return self._ensemble(self.mean_prompts(names))
+
+    def meaning(self, query: str) -> tuple[str, bool]:
+        """The name that a query is taken to ask for, and whether it also describes that thing."""
+        return query, False
 
     def class_queries(self, shards: ShardSet) -> Tensor:
         """`queries` for the shards' classes. Shards made with the same encoder already hold their prompts."""

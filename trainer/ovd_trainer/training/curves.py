@@ -1,14 +1,17 @@
 """A TensorBoard event file, written directly so that a full disk is reported like any other write."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
+from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
+from ovd_trainer.inference.pictures import jpeg_bytes
 
 FOLDER = "tensorboard"
 
@@ -26,6 +29,18 @@ class Curves:
     def plot(self, step: int, values: dict[str, float]) -> None:
         points = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         self._append(Event(step=step, summary=Summary(value=points)))
+
+    def show(self, step: int, pictures: Sequence[Image.Image]) -> None:
+        for number, picture in enumerate(pictures, 1):
+            image = Summary.Image(
+                width=picture.width, height=picture.height, encoded_image_string=jpeg_bytes(picture, 85)
+            )
+            self._append(
+                Event(
+                    step=step,
+                    summary=Summary(value=[Summary.Value(tag=f"predictions/{number}", image=image)]),
+                )
+            )
 
     def _append(self, event: Event) -> None:
         event.wall_time = time.time()

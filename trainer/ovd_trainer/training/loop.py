@@ -62,7 +62,7 @@ def train(
 
             def evaluate() -> None:
                 if validator:
-                    progress.plot(state.step, validator.run())
+                    validator.run(progress.curves)
 
             with _stop_signals() as stop:
                 for _ in _checkpoints(state, folder, progress, stop):

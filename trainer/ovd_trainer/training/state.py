@@ -6,9 +6,13 @@ import torch
 
 from ovd_corpus.hardware import fastest_dtype
 from ovd_manifests.errors import UserError
+from ovd_manifests.manifest import change_locations
+from ovd_manifests.privacy import shareable
 from ovd_manifests.settings import as_plain, differences
 from ovd_manifests.store import Store
+from ovd_trainer.calibration import Calibration
 from ovd_trainer.checkpoint import Checkpoint, Header, Validation, saved_names, write_checkpoint
+from ovd_trainer.data.class_sets import read_class_set
 from ovd_trainer.data.labels import Labeller, Labels
 from ovd_trainer.data.loader import Position, plan_position
 from ovd_trainer.data.negatives import Negatives
@@ -40,6 +44,7 @@ class State:
     history: History
     additions: Additions
     caption_position: Position | None
+    calibration: Calibration
     step: int = 0  # optimiser steps taken
 
     def save(self, out: Store, best: Validation | None = None) -> None:
@@ -59,6 +64,7 @@ class State:
             lessons=list(self.model.text.lessons),
             validation=best,
             ran=self.model.how_it_ran(),
+            calibration=self.calibration,
         )
         bank = self.negatives.bank
         groups = {
@@ -113,6 +119,7 @@ def open_state(
         history=history,
         additions=additions,
         caption_position=caption_position,
+        calibration=_calibration(shards, saved, source, ranks),
     )
     if saved:
         _resume(state, saved, ranks)
@@ -141,6 +148,16 @@ def _saved_text(saved: Checkpoint, recipe: Recipe, shards: ShardSet) -> TextSide
     return text_side(recipe, shards.text_encoder)
 
 
+def _calibration(
+    shards: ShardSet, saved: Checkpoint | None, source: Checkpoint | None, ranks: Ranks
+) -> Calibration:
+    """Of the detectors that `--init` takes, only a pretrained one keeps its earlier classes."""
+    if saved and saved.header.calibration.class_sets:
+        return saved.header.calibration
+    earlier = source.header.calibration if source and source.header.lessons else Calibration()
+    return earlier.with_classes(ranks.on_first(lambda: read_class_set(shards)))
+
+
 def _plan_positions(
     recipe: Recipe, shards: ShardSet, additions: Additions, saved: Checkpoint | None, ranks: Ranks
 ) -> tuple[Position, Position | None]:
@@ -167,13 +184,14 @@ def _check_resumable(
 ) -> None:
     header = saved.header
     free = dict.fromkeys(CHANGEABLE)
-    changes = differences(as_plain(saved.recipe()) | free, as_plain(recipe) | free)
+    before, now = (change_locations(as_plain(each), shareable) | free for each in (saved.recipe(), recipe))
+    changes = differences(before, now)
     if header.shards_fingerprint != shards.fingerprint:
         changes.append(f"--shards: {shards.url} does not hold what {header.shards} did")
     for option in sorted(others.keys() & header.other_inputs.keys()):
         if others[option] != header.other_inputs[option]:
             changes.append(f"{option}: it does not hold what the run began with")
-    if init not in (None, header.init):
+    if init and shareable(init) != shareable(header.init or ""):
         changes.append(f"--init: was {header.init}, now {init}")
     if header.step > recipe.steps:
         changes.append(f"steps: {header.step} are already done, more than {recipe.steps}")

@@ -35,8 +35,9 @@ def locate_tokens(images: Images, shapes: Sequence[Sequence[int]]) -> Geometry:
     priors = []
     for level, (height, width) in enumerate(shapes):
         inside.append(inside_mask(cells[:, level], height, width).flatten(1))
-        token = torch.arange(height * width, device=device)
-        centres = (torch.stack([token % width, token // width], dim=-1) + 0.5) / cells[:, level, None]
+        steps = [torch.arange(count, device=device) + 0.5 for count in (width, height)]
+        places = torch.stack(torch.meshgrid(*steps, indexing="xy"), dim=-1).flatten(0, 1)
+        centres = places / cells[:, level, None]
         priors.append(torch.cat([centres, torch.full_like(centres, PRIOR_SIDE * 2**level)], dim=-1))
     return Geometry(levels, torch.cat(inside, dim=1), torch.cat(priors, dim=1), cells / levels[:, :2])
 

@@ -25,6 +25,8 @@ if HAS_TRITON:
 
 
 def sample(values: Tensor, levels: Tensor, locations: Tensor, weights: Tensor, fused: bool) -> Tensor:
+    if torch.compiler.is_exporting():
+        return sample_opaque(values, levels, locations, weights)
     if fused and values.is_cuda:
         return sample_fused(values, levels, locations, weights)
     form = sample_sparse if values.is_cpu else sample_plain
@@ -41,6 +43,17 @@ def sample_plain(values: Tensor, levels: Tensor, locations: Tensor, weights: Ten
         samples = F.grid_sample(maps.unflatten(2, (height, width)), grid, align_corners=False)
         parts.append((samples * weights[:, :, :, level].transpose(1, 2).flatten(0, 1)[:, None]).sum(-1))
     return torch.stack(parts).sum(0).view(len(values), -1, locations.shape[1]).mT
+
+
+@torch.library.custom_op("ovdkit::sample", mutates_args=())
+def sample_opaque(values: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    """A single operation to an exporter, which cannot follow shapes that are read from a tensor."""
+    return sample_plain(values, levels, locations, weights).contiguous()
+
+
+@sample_opaque.register_fake
+def _sampled_shape(values: Tensor, levels: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    return values.new_empty(*locations.shape[:2], values.shape[2] * values.shape[3])
 
 
 @torch.compiler.disable

@@ -39,6 +39,8 @@ class Prediction(NamedTuple):
 
 class Owl(DetectionModel):
     text: OwlText
+    trained_threshold = 0.4
+    free_text_threshold = 0.13
 
     def __init__(self, recipe: Recipe, text_width: int, text: OwlText) -> None:
         super().__init__()

@@ -110,6 +110,10 @@ class OwlText(TextSide):
             words[number, columns] = 1
         return torch.cat([torch.from_numpy(self.mean_prompts(texts)), taught, words], dim=1)
 
+    def meaning(self, query: str) -> tuple[str, bool]:
+        trained, columns = self._read(query)
+        return trained.name if trained else query, bool(columns)
+
     def _read(self, query: str) -> tuple[TrainedClass | None, list[int]]:
         """The trained class that a query asks for, and the columns of its describing words.
 

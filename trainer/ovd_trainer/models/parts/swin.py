@@ -33,7 +33,8 @@ def cut_windows(height: int, width: int, shift: int, device: torch.device) -> Wi
     grid = torch.arange(count, device=device).view(height, width)
     grid = F.pad(grid, (0, -width % WINDOW, 0, -height % WINDOW), value=count)
     tokens = partition(grid.roll((-shift, -shift), (0, 1))).flatten()
-    slots = tokens.new_empty(count + 1).scatter_(0, tokens, torch.arange(len(tokens), device=device))[:count]
+    numbers = torch.arange(tokens.shape[0], device=device)  # `len` would fix the size in an exported graph
+    slots = tokens.new_empty(count + 1).scatter_(0, tokens, numbers)[:count]
     if not shift:
         return Windows(tokens, slots, None)
     rows, columns = (torch.arange(side, device=device) >= side - shift for side in grid.shape)
