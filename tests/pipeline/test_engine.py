@@ -69,6 +69,15 @@ def test_a_unit_that_fails_everywhere_is_blamed_instead_of_the_gpus():
         failures.record("f", 7)
 
 
+def test_the_last_gpu_does_not_get_to_fail_at_every_unit():
+    failures = Failures("captions", workers=1)
+    units = list(range(300))
+    with pytest.raises(UserError, match=r"no GPU is left that works.*illegal memory access"):
+        for _ in range(6):
+            failures.record_success("a", None)
+            failures.record("a", failures.choose_unit("a", units), "illegal memory access")
+
+
 def test_when_no_gpu_can_start_the_run_ends_at_once_with_the_reason():
     failures = Failures("captions", workers=2)
     failures.record("a", None, "the driver is too old")

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from ovd_manifests.errors import UserError
 
-MAX_CRASHES = 6  # for one unit, or for each worker while starting
+MAX_CRASHES = 6  # for one unit, in a row for the last GPU, or for each worker while starting
 GPU_STRIKES = 3  # failures in a row, each in a new process, after which a GPU is left out
 
 
@@ -27,6 +27,11 @@ class Failures:
         cannot_start = [failed for failed in self.strikes.values() if None in failed]
         if gpu_error and len(cannot_start) >= self.workers:
             raise UserError(f"{self.task_name}: {gpu_error}")
+        if len(self.strikes[gpu]) >= MAX_CRASHES:  # any but the last would have been left out by now
+            raise UserError(
+                f"{self.task_name}: no GPU is left that works. {gpu} failed {MAX_CRASHES} times in a row: "
+                f"{self.reasons[gpu]}. Finished units are kept: rerun to continue"
+            )
         if self.crashes[unit] >= MAX_CRASHES * (self.workers if unit is None else 1):
             doing = "while starting" if unit is None else f"on unit {unit}"
             cause = gpu_error or "If memory is short, lower --workers or --set batch_objects"

@@ -266,17 +266,20 @@ def _start_local(stack: ExitStack) -> Any:
             "Ray was imported before ovdkit could keep it on loopback: import it later, or give an address"
         )
     home = _private_home(stack)
-    with _environment(home):
-        ray.init(
-            address="local",
-            num_cpus=cpu_count(only_physical_cores=True),
-            num_gpus=None if sys.platform == "linux" else 0,
-            include_dashboard=False,
-            object_store_memory=256 << 20,  # workers pass paths and ids, not pixels
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-            _temp_dir=home["HOME"],
-        )
+    try:
+        with _environment(home):
+            ray.init(
+                address="local",
+                num_cpus=cpu_count(only_physical_cores=True),
+                num_gpus=None if sys.platform == "linux" else 0,
+                include_dashboard=False,
+                object_store_memory=256 << 20,  # workers pass paths and ids, not pixels
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+                _temp_dir=home["HOME"],
+            )
+    except Exception as error:  # Ray raises a plain one after 30 s, which a busy machine can take
+        raise UserError(f"Ray did not start on this machine; if that is busy, rerun: {error}") from None
     return ray
 
 
