@@ -19,10 +19,13 @@ SLURM_OPTIONS = $(call option,--partition,PARTITION) $(call option,--account,ACC
 	$(if $(PARTS),--array 1-$(PARTS)) $(SBATCH_ARGS)
 COMMAND ?= $(if $(filter trainer,$(JOB)),$(TRAIN),captions $(call quote,DATASET) $(PIPELINE_OPTIONS))
 
-.PHONY: captions shards corpus-clusters fetch train submit install test lint bench
+.PHONY: data captions shards corpus-clusters fetch train submit install test lint bench
 
 captions shards: .venv/installed
 	$(BIN)/ovd-pipeline $@ $(call quote,DATASET) $(PIPELINE_OPTIONS)
+
+data: .venv/installed
+	$(BIN)/ovd-pipeline download $(call quote,DATASET) $(call option,--data,DATA) $(ARGS)
 
 corpus-clusters: .venv/installed
 	$(BIN)/ovd-pipeline $@ $(PIPELINE_OPTIONS)

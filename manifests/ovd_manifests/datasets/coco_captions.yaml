@@ -3,5 +3,9 @@ format: coco_captions
 annotations: "{data}/coco/annotations/captions_train2017.json"
 images: "{data}/coco/train2017"
 downloads:
-  - http://images.cocodataset.org/annotations/annotations_trainval2017.zip
-  - http://images.cocodataset.org/zips/train2017.zip
+  - url: http://images.cocodataset.org/annotations/annotations_trainval2017.zip
+    into: "{data}/coco"
+    gives: annotations/captions_train2017.json
+  - url: http://images.cocodataset.org/zips/train2017.zip
+    into: "{data}/coco"
+    gives: train2017

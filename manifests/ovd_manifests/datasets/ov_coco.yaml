@@ -4,5 +4,9 @@ annotations: "{data}/coco/annotations/instances_train2017.json"
 images: "{data}/coco/train2017"
 remove_novel: true
 downloads:
-  - http://images.cocodataset.org/annotations/annotations_trainval2017.zip
-  - http://images.cocodataset.org/zips/train2017.zip
+  - url: http://images.cocodataset.org/annotations/annotations_trainval2017.zip
+    into: "{data}/coco"
+    gives: annotations/instances_train2017.json
+  - url: http://images.cocodataset.org/zips/train2017.zip
+    into: "{data}/coco"
+    gives: train2017

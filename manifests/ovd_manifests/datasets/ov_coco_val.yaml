@@ -15,5 +15,9 @@ base_classes: [
   oven, toaster, refrigerator, book, clock, vase, toothbrush,
 ]
 downloads:
-  - http://images.cocodataset.org/annotations/annotations_trainval2017.zip
-  - http://images.cocodataset.org/zips/val2017.zip
+  - url: http://images.cocodataset.org/annotations/annotations_trainval2017.zip
+    into: "{data}/coco"
+    gives: annotations/instances_val2017.json
+  - url: http://images.cocodataset.org/zips/val2017.zip
+    into: "{data}/coco"
+    gives: val2017

@@ -4,4 +4,6 @@ benchmark: voc
 annotations: "{data}/voc/VOCdevkit/VOC2007"
 split: test
 downloads:
-  - http://host.robots.ox.ac.uk/pascal/VOC/voc2007/VOCtest_06-Nov-2007.tar
+  - url: http://host.robots.ox.ac.uk/pascal/VOC/voc2007/VOCtest_06-Nov-2007.tar
+    into: "{data}/voc"
+    gives: VOCdevkit/VOC2007/ImageSets/Main/test.txt

@@ -13,6 +13,7 @@ app.command("shards", help="Write shards without captions: baselines and validat
 )
 app.command()(corpus.corpus_clusters)
 app.command()(captioner.train_captioner)
+app.command()(datasets.download)
 app.command()(datasets.inspect)
 app.command()(outputs.report)
 app.command()(outputs.verify)

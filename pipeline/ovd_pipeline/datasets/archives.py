@@ -24,6 +24,10 @@ MAX_GROWTH = 100  # times the archive's size, for one that unpacks to over a gig
 _UNFINISHED = ".ovd-unpacking"
 
 
+class DamagedArchive(UserError):
+    """Its bytes are at fault, so that another copy may do."""
+
+
 class Member(NamedTuple):
     name: str
     size: int
@@ -44,10 +48,10 @@ def unpacked_export(path: str) -> str:
     return str(folder)
 
 
-def unpack(file: BinaryIO, folder: Path, where: str, rename: Callable[[str], str] = str) -> int:
+def unpack(file: BinaryIO, folder: Path, where: str) -> int:
     """Write the files that are not there yet, each whole or not at all, and return how many it holds."""
     with _members(file, where) as members:
-        targets = {folder / rename(member.name): member for member in members}
+        targets = {folder / member.name: member for member in members}
         for target, member in targets.items():
             if (target.exists() or target.is_symlink()) and not _is_as_large(target, member):
                 raise UserError(f"{target} is there already, and is not the file in {where}: move it away")
@@ -65,15 +69,14 @@ def unpack(file: BinaryIO, folder: Path, where: str, rename: Callable[[str], str
 
 
 def require_space(folder: Path, size: int, purpose: str) -> None:
-    free = free_space(folder)
+    free = shutil.disk_usage(nearest_folder(folder)).free
     if size > free:
         raise UserError(f"{purpose} needs {in_bytes(size)} in {folder}, where {in_bytes(free)} are free")
 
 
-def free_space(folder: Path) -> int:
-    return shutil.disk_usage(
-        next(each for each in (folder, *folder.absolute().parents) if each.exists())
-    ).free
+def nearest_folder(folder: Path) -> Path:
+    """The folder itself, or if it is not there yet, the one that it would be made in."""
+    return next(each for each in (folder, *folder.absolute().parents) if each.exists())
 
 
 def in_bytes(size: float) -> str:
@@ -101,7 +104,7 @@ def _members(file: BinaryIO, where: str) -> Iterator[list[Member]]:
         raise UserError(f"the file names in the archive {where} are not UTF-8: unpack it yourself") from None
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, RuntimeError) as error:
         problem = str(error).partition("\n")[0].rstrip(":")
-        raise UserError(f"the archive {where} is damaged, cut short or encrypted: {problem}") from None
+        raise DamagedArchive(f"the archive {where} is damaged, cut short or encrypted: {problem}") from None
 
 
 def _zip_members(archive: zipfile.ZipFile, where: str) -> Iterator[Member]:

@@ -35,7 +35,7 @@ def require_images(spec: Spec, skips: Sequence[Skip], found: int, finder: ImageF
         if spec.downloads or spec.format == "visual_genome":  # whose folders are known, and not only tried
             lines += [f"  not there: {folder}" for folder in spec.images if not Store(folder).exists()]
         lines.append("Give their folder with --images DIR, or go on without them with --set max_missing=1.")
-        raise UserError("\n".join(lines + download_advice(spec)))
+        raise UserError("\n".join(lines + download_advice(spec, ["DATASET", "--again"])))
     if not found:
         reasons = Counter(skip.reason for skip in skips if skip.object_id is None)
         raise UserError(f"{spec.annotations} gives no usable image{_listed(reasons)}")

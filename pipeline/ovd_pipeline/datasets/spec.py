@@ -15,7 +15,7 @@ from msgspec import Meta
 from ovd_corpus.word_lists import package_folder
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import Benchmark
-from ovd_manifests.settings import Positive, bundled_names, find_yaml, read_yaml, resolve
+from ovd_manifests.settings import Positive, Settings, bundled_names, find_yaml, read_yaml, resolve
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.exports import detect_export
 from ovd_pipeline.datasets.formats.telling import Format
@@ -25,6 +25,14 @@ from ovd_pipeline.datasets.rare_names import NameMatch
 from ovd_pipeline.datasets.shard_settings import ShardSettings
 
 PATH_KEYS = ("annotations", "images", "lvis_val", "exclude_names_file")
+
+
+class Download(Settings, frozen=True, kw_only=True):
+    """A zip or tar file that holds some of a dataset."""
+
+    url: str
+    into: str  # the folder to unpack it in
+    gives: str  # a file or folder in the archive. If that is there, the archive is not fetched
 
 
 class Spec(ShardSettings, frozen=True, kw_only=True):
@@ -38,7 +46,7 @@ class Spec(ShardSettings, frozen=True, kw_only=True):
     names: dict[str, str] = {}  # from the source's labels to phrases
     exif: Exif = "auto"
     sizes: Sizes = "auto"  # what to do where an image has another size than the declared one
-    downloads: list[str] = []  # the addresses that `download` fetches
+    downloads: list[Download | str] = []  # a bare address is only shown, for the user to follow
 
     benchmark: Benchmark | None = None
     base_classes: list[str] = []  # when given, classes that are neither base nor novel are left out
@@ -96,7 +104,7 @@ def load_dataset(
 ) -> Dataset:
     """As `load_spec`, with the files checked and the format, annotation file and image folders settled."""
     spec = load_spec(argument, data, overrides, options)
-    _require_files(spec, argument)
+    _require_files(spec, argument, data)
     name = argument if argument in bundled_names("datasets") else _path_name(argument)
     name += f"-{spec.split}" if (options or {}).get("split") else ""
     name += f"-limit{spec.limit}" if spec.limit else ""
@@ -106,12 +114,17 @@ def load_dataset(
     return Dataset(spec, re.sub(r"[^\w-]+", "_", name))
 
 
-def download_advice(spec: Spec, dataset: str = "DATASET") -> list[str]:
-    """Lines for a message about missing files."""
-    if not spec.downloads:
-        return []
-    addresses = [f"  {address}" for address in spec.downloads]
-    return [f"`ovd-pipeline download {shlex.quote(dataset)}` or `make data` fetches it from:", *addresses]
+def download_advice(spec: Spec, arguments: list[str]) -> list[str]:
+    """Lines for a message about missing files. `arguments` are those that `download` would need."""
+    lines = []
+    if archives := [f"  {each.url}" for each in spec.downloads if isinstance(each, Download)]:
+        lines += [
+            f"`ovd-pipeline download {shlex.join(arguments)}` fetches what is missing, from:",
+            *archives,
+        ]
+    if pages := [f"  {each}" for each in spec.downloads if isinstance(each, str)]:
+        lines += ["To get the dataset, see:", *pages]
+    return lines
 
 
 def _adjust(values: dict[str, Any], path: Path, data: str) -> dict[str, Any]:
@@ -128,12 +141,17 @@ def _adjust(values: dict[str, Any], path: Path, data: str) -> dict[str, Any]:
     if "images" in values:
         folders = values["images"] if isinstance(values["images"], list) else [values["images"]]
         adjusted["images"] = [locate(folder) for folder in folders]
+    if isinstance(values.get("downloads"), list):
+        adjusted["downloads"] = [
+            each | {"into": locate(each["into"])} if isinstance(each, dict) and "into" in each else each
+            for each in values["downloads"]
+        ]
     if isinstance(values.get("names"), dict):
         adjusted["names"] = {str(label): phrase for label, phrase in values["names"].items()}
     return adjusted
 
 
-def _require_files(spec: Spec, argument: str) -> None:
+def _require_files(spec: Spec, argument: str, data: str) -> None:
     needed = [spec.annotations, spec.lvis_val, spec.exclude_names_file]
     if spec.format == "visual_genome":
         needed.insert(1, posixpath.join(posixpath.dirname(spec.annotations), "image_data.json"))
@@ -145,7 +163,8 @@ def _require_files(spec: Spec, argument: str) -> None:
     lines += [f"  {folder}/   (images)" for folder in spec.images]
     if spec.lvis_val and not found[spec.lvis_val]:
         lines.append("LVIS's validation file says which images and names would leak into its benchmark.")
-    raise UserError("\n".join(lines + download_advice(spec, argument)))
+    arguments = [argument] if data == "data" else [argument, "--data", data]
+    raise UserError("\n".join(lines + download_advice(spec, arguments)))
 
 
 def _path_name(argument: str) -> str:

@@ -159,6 +159,6 @@ def _require_boxes_inside(spec: Spec, boxes: list[tuple[ImageRecord, Box, Size]]
         raise UserError(
             f"{spec.annotations}: {len(astray):,} of {len(boxes):,} boxes looked at lie largely outside "
             f"their images, such as {[round(side, 3) for side in box]} in {record.file_name}, against "
-            f"{size[0]}x{size[1]}.\nThe images may have been resized, or the numbers may be in another order. "
-            "If they are right, add --set sizes=ignore."
+            f"{size[0]}x{size[1]}.\nThe images may have been resized, or the numbers may be in another "
+            "order. If they are right, add --set sizes=ignore."
         )
