@@ -29,15 +29,23 @@ def plain_attention(
 
 
 def rough_attention(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, _mask: None, *, scale: float
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    sizes: torch.Tensor | None,
+    *,
+    scale: float,
 ) -> torch.Tensor:
     """Attention with Schraudolph's exponential: a scaled score, read as a bfloat16's bits, is e to its power.
 
     That is within 3%, about what rounding the scores costs, and takes half the time of a softmax.
+    In place of a mask it takes `sizes`, [keys, 1]: how many merged tokens each key stands for.
     """
     scores = (queries * (scale * BITS_PER_E)) @ keys.mT
     scores.clamp_(-MAX_SCORE * BITS_PER_E, MAX_SCORE * BITS_PER_E)
     weights = scores.to(torch.int16).add_(BITS_OF_ONE).view(torch.bfloat16)
+    if sizes is not None:
+        weights.mul_(sizes.T)
     return (weights @ values).div_(weights.sum(dim=-1, keepdim=True))
 
 
@@ -47,7 +55,7 @@ def head_by_head(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    mask: None,
+    mask: torch.Tensor | None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """A vision tower's attention, with one head's scores in the cache at a time."""

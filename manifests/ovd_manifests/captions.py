@@ -19,6 +19,8 @@ _SCHEMA = pa.schema(
         "bbox": pa.list_(pa.float64()),
         "captions": pa.list_(pa.string()),
         "image_sha256": pa.string(),
+        "descriptions": pa.list_(pa.string()),
+        "negatives": pa.list_(pa.string()),
     }
 )
 
@@ -30,6 +32,8 @@ class CaptionRow(msgspec.Struct, gc=False):
     bbox: Box
     captions: list[str]
     image_sha256: str  # of the file that was cropped
+    descriptions: list[str] = []  # files from before there were descriptions lack these two columns
+    negatives: list[str] = []
 
 
 def captions_name(number: int) -> str:

@@ -1,7 +1,7 @@
 """shards/*.tar: a webdataset sample for each image.
 
 A sample has three members: the image's original bytes (`jpg`, `png`, ...), its record (`json`), and its
-captions' embeddings (`npy`: float16 unit vectors, in the order of `records.all_captions`).
+texts' embeddings (`npy`: float16 unit vectors, for `records.all_captions` and then `described_phrases`).
 """
 
 import io

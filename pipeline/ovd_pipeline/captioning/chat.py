@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ovd_pipeline.captioning.interface import Decoding, Request
-from ovd_pipeline.captioning.pretrained import Pretrained
+from ovd_pipeline.captioning.pretrained import SharingPrompts
 from ovd_pipeline.captioning.shared_prompt import SharedPromptDecoder
 
 FAMILIES = ("llava", "llava_next", "qwen2_vl", "qwen2_5_vl")
@@ -23,12 +23,13 @@ def can_share_prompt(config: Any) -> bool:
     return config.model_type in FAMILIES and text.model_type in LANGUAGE_MODELS and not is_windowed
 
 
-class ChatCaptioner(Pretrained):
+class ChatCaptioner(SharingPrompts):
     def __init__(self, model: Any, processor: Any, prompt: str) -> None:
         super().__init__(model, processor, prompt)
         self.decoder = SharedPromptDecoder(model.model.language_model, model.lm_head)
 
     def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:
+        self.requests = requests
         arguments = [self._language_model_arguments(request) for request in requests]
         prompts, positions = [each["inputs_embeds"][0] for each in arguments], None
         if arguments[0].get("position_ids") is not None:  # Qwen-VL numbers image tokens along three axes

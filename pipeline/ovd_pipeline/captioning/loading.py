@@ -4,16 +4,18 @@ import runpy
 
 import torch
 
+from ovd_corpus.fast_paths import FastPaths
 from ovd_corpus.hardware import choose_dtype
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import ModelRef
 from ovd_pipeline.captioning.chat import ChatCaptioner, can_share_prompt
 from ovd_pipeline.captioning.files import SMOLVLM, STYLE_CONFIG, captioner_folder, plugin_parts
-from ovd_pipeline.captioning.interface import Captioner
+from ovd_pipeline.captioning.interface import Captioner, Writer
+from ovd_pipeline.captioning.local import LocalWriter
 from ovd_pipeline.captioning.pretrained import load_model
 from ovd_pipeline.captioning.settings import CAPTIONER, CaptionSettings
 from ovd_pipeline.captioning.smolvlm import SmolVLM
-from ovd_pipeline.captioning.stepwise import Blip, Stepwise
+from ovd_pipeline.captioning.stepwise import Blip, Plain, Stepwise
 
 
 def wants_int8(settings: CaptionSettings, device: torch.device) -> bool:
@@ -25,6 +27,12 @@ def wants_int8(settings: CaptionSettings, device: torch.device) -> bool:
     return is_possible and (is_measured or settings.precision == "int8")
 
 
+def load_writer(
+    reference: ModelRef, settings: CaptionSettings, device: torch.device, paths: FastPaths
+) -> Writer:
+    return LocalWriter(load_captioner(reference, settings, device), settings)
+
+
 def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch.device) -> Captioner:
     in_int8 = wants_int8(settings, device)
     dtype = choose_dtype(device, "auto" if settings.precision == "int8" else settings.precision)
@@ -32,7 +40,7 @@ def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch
     if in_int8:
         if not isinstance(captioner, SmolVLM):
             raise UserError(f"precision=int8 is for SmolVLM and Idefics3, not for '{settings.captioner}'")
-        captioner.quantise()
+        captioner.quantise(settings.merge_patches)
     return captioner
 
 
@@ -57,8 +65,9 @@ def _load(
         raise UserError(
             f"captioner '{settings.captioner}' cannot be loaded: {str(error).strip()[:300]}"
         ) from None
+    prompt = settings.in_context(settings.prompt)
     if model.config.model_type in SMOLVLM:
-        return SmolVLM(model, processor, settings.prompt)
+        return SmolVLM(model, processor, prompt)
     if can_share_prompt(model.config):
-        return ChatCaptioner(model, processor, settings.prompt)
-    return (Blip if model.config.model_type == "blip" else Stepwise)(model, processor, settings.prompt)
+        return ChatCaptioner(model, processor, prompt)
+    return {"blip": Blip, "git": Plain}.get(model.config.model_type, Stepwise)(model, processor, prompt)

@@ -39,6 +39,24 @@ def is_weed(token: str) -> bool:
     return bool(_WEEDS.fullmatch(token))
 
 
+def has_weed(text: str) -> bool:
+    return any(map(is_weed, re.findall(r" ?(?:\w+|\S)", f" {text.strip()}")))
+
+
+def may_open(text: str, after_name: bool) -> bool:
+    """Whether a sample may begin so. The name must stay a word of its own: "cup" may not become "cupcake"."""
+    return bool(re.match(r" \w|,(?!\S)" if after_name else r" ?\w", text))
+
+
+def first_sentence(text: str, has_stopped: bool) -> str:
+    """Empty if the text breaks off: at a new line, or at its end unless the captioner stopped by itself."""
+    line, _, rest = text.partition("\n")
+    for word in re.finditer(r"\S+", line):
+        if ends_sentence(line[: word.end()]):
+            return line[: word.end()]
+    return line.rstrip() if has_stopped and not rest else ""
+
+
 def talks_about_picture(continuation: str) -> bool:
     return bool(_PICTURE_TALK.search(continuation))
 
@@ -51,7 +69,7 @@ def naming_pattern(name: str) -> re.Pattern[str]:
     return re.compile(rf"(?<!\w){joined}(?:y|ies|e?s)?(?!\w)", re.I)
 
 
-def answer_opening(name: str) -> str:
+def answer_opening(name: str, subject: str = "") -> str:
     """The start of the captioner's answer. The article makes it carry on; it is not stored."""
     last_word = name.partition(" (")[0].rpartition(" ")[2].lower()
     if last_word in _IRREGULAR_PLURALS or re.search(r"[^su]s$", last_word):

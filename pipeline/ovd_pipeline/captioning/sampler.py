@@ -4,148 +4,113 @@ A round draws more samples than are missing. Samples that agree so far share one
 leaves the batch when it ends, and a crop's other samples leave as soon as it has all its captions.
 """
 
-import hashlib
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from ovd_corpus.names import name_key
-from ovd_pipeline.captioning.interface import Captioner, Decoding, Request
-from ovd_pipeline.captioning.phrases import (
-    answer_opening,
-    has_number,
-    is_finished,
-    naming_pattern,
-    talks_about_picture,
-)
+from ovd_pipeline.captioning.caption_rules import Collection
+from ovd_pipeline.captioning.interface import Crop, Decoding
 from ovd_pipeline.captioning.settings import CaptionSettings
 from ovd_pipeline.captioning.token_rules import TokenRules
 
-OVERSAMPLING = 1.5  # about a quarter of samples overrun the token cap or repeat another
 CHUNK = 32
-PLAUSIBLE, PENALTY = 4.5, -5.0  # steering pushes logits within the first of the best; others get the second
+# Steering must not make a caption say what the captioner finds implausible. So it favours only tokens whose
+# logit is within this much of the best one's, which is about a ninetieth as likely, and lowers all others.
+PLAUSIBLE_GAP = 4.5
+IMPLAUSIBLE_PENALTY = 5.0
 
 
-class Crop(NamedTuple):
-    key: str  # identifies the object, and so seeds its samples
-    name: str
-    pixels: Any  # from the captioner's `prepare`
-    steering: torch.Tensor | None = None  # [vocabulary]: added to the logits of plausible tokens
+class _Samples:
+    """The samples of one round. Those still going are `live`, and each has a row of the model's batch."""
 
+    def __init__(self, collections: list[Collection], counts: list[int], steps: int) -> None:
+        self.collections = collections
+        self.draws = np.concatenate(
+            [each.random.random((count, steps)) for each, count in zip(collections, counts, strict=True)]
+        )
+        self.owners = np.repeat(np.arange(len(collections)), counts)
+        self.tokens = np.zeros((len(self.owners), steps), np.int64)
+        self.live = np.arange(len(self.owners))
+        self.rows = self.owners
 
-class _Collection:
-    """One crop's captions so far."""
+    def row_owners(self, rows: int) -> np.ndarray:
+        owners = np.zeros(rows, np.int64)
+        owners[self.rows] = self.owners[self.live]
+        return owners
 
-    def __init__(self, crop: Crop, settings: CaptionSettings) -> None:
-        digest = hashlib.sha256(f"{settings.seed}/{crop.key}".encode()).digest()
-        self.random = np.random.default_rng(int.from_bytes(digest[:16]))
-        self.prefix, self.weed = crop.name if settings.prefix == "name" else "", settings.weed
-        self.naming = naming_pattern(crop.name) if settings.prefix == "contains" else None
-        self.seen = {name_key(article + crop.name) for article in ("", "a", "an", "the")}
-        self.captions: list[str] = []
+    def retire(self, step: int, rules: TokenRules) -> None:
+        """Offer the samples that ended at this step. They leave, as do those whose crop has enough."""
+        going = np.ones(len(self.live), bool)
+        for index in np.flatnonzero(rules.may_end[self.tokens[self.live, step]]):
+            sample = self.live[index]
+            collection = self.collections[self.owners[sample]]
+            text = rules.text_if_ended(self.tokens[sample, : step + 1].tolist()) if collection.room else ""
+            going[index] = text is None
+            if text:
+                collection.offer(text)
+        going &= np.array([each.room > 0 for each in self.collections])[self.owners[self.live]]
+        self.live = self.live[going]
+        self.rows = self.rows[going]
 
-    def offer(self, continuation: str) -> bool:
-        caption = " ".join((self.prefix + continuation).split())
-        key = name_key(caption)
-        if key in self.seen or not is_finished(continuation):
-            return False
-        if self.naming and not self.naming.search(caption):
-            return False
-        beyond_name = self.naming.sub("", continuation) if self.naming else continuation
-        if self.weed and (talks_about_picture(continuation) or has_number(beyond_name)):
-            return False
-        self.seen.add(key)
-        self.captions.append(caption)
-        return True
+    def branch(self, step: int, tokens: int) -> tuple[np.ndarray, np.ndarray]:
+        """Give a new row to each distinct pair of a row and the token drawn from it, and return the pairs."""
+        pairs, self.rows = np.unique(self.rows * tokens + self.tokens[self.live, step], return_inverse=True)
+        return np.divmod(pairs, tokens)
 
 
 class Sampler:
-    def __init__(self, captioner: Captioner, settings: CaptionSettings) -> None:
-        self.captioner, self.settings = captioner, settings
-        self.rules = TokenRules(captioner.tokenizer, captioner.end_tokens, settings)
-        self.enough = self.most = settings.captions_per_object
-        self.max_samples = max(4, math.ceil(OVERSAMPLING * self.enough))
-        if settings.select != "none":
-            self.most = self.max_samples = max(self.max_samples, math.ceil(settings.candidates * self.enough))
+    def __init__(self, tokenizer: Any, end_tokens: Sequence[int], settings: CaptionSettings) -> None:
+        self.settings = settings
+        self.rules = TokenRules(tokenizer, end_tokens, settings)
 
-    def caption(self, crops: Sequence[Crop]) -> list[list[str]]:
-        """Up to `captions_per_object` captions for each crop; with `select`, all the candidates."""
-        size = self.captioner.max_crops or max(1, len(crops))
-        return [
-            each for start in range(0, len(crops), size) for each in self._batch(crops[start : start + size])
-        ]
-
-    @torch.inference_mode()
-    def _batch(self, crops: Sequence[Crop]) -> list[list[str]]:
-        collections = [_Collection(crop, self.settings) for crop in crops]
-        requests = [
-            Request(crop.pixels, crop.name, answer_opening(crop.name) if each.prefix else "")
-            for crop, each in zip(crops, collections, strict=True)
-        ]
-        decoding = self.captioner.start(requests, self.max_samples, self.settings.max_tokens)
-        room, samples = np.full(len(crops), self.most), np.full(len(crops), self.max_samples)
+    def sample(self, decoding: Decoding, crops: Sequence[Crop]) -> list[list[str]]:
+        """The captions of crops whose prompts have been read."""
+        collections = [Collection(crop, self.settings) for crop in crops]
         steered = [crop.steering for crop in crops if crop.steering is not None]
         steering = torch.stack(steered) if steered else None
-        for number in range(self.settings.max_rounds):
-            self._round(decoding, collections, samples, room, steering)
-            room = np.maximum(0, [self.enough - len(each.captions) for each in collections])
-            if not room.any():
-                break
-            # A crop that is still short has shown that few of its samples count, so each retry draws more.
-            samples = np.minimum(self.max_samples, room * 3 * 2 ** min(number, 8))
+        spared = [self.rules.spared_for(crop.name) for crop in crops]
+        while any(counts := [each.next_round() for each in collections]):
+            self._round(decoding, _Samples(collections, counts, self.settings.max_tokens), steering, spared)
         return [each.captions for each in collections]
 
     def _round(
-        self,
-        decoding: Decoding,
-        collections: list[_Collection],
-        samples: np.ndarray,
-        room: np.ndarray,
-        steering: torch.Tensor | None,
+        self, decoding: Decoding, samples: _Samples, steering: torch.Tensor | None, spared: list[list[int]]
     ) -> None:
-        steps, rules = self.settings.max_tokens, self.rules
-        draws = np.concatenate(
-            [c.random.random((n, steps)) for c, n in zip(collections, samples, strict=True)]
-        )
-        owners = np.repeat(np.arange(len(collections)), samples)
-        history = np.zeros((len(owners), steps), np.int64)
-        live, rows = np.arange(len(owners)), owners
+        settings, rules = self.settings, self.rules
         logits = decoding.restart().clone()
-        for step in range(steps):
-            logits = rules.restrict(logits, is_first=step == 0)
-            values, choices = top_k(logits, self.settings.top_k)
+        # A GPU is given its next step first, and the text rules run while it works. That costs each sample
+        # one step more, and changes no caption.
+        rules_lag = runs_beside_python(logits)
+        for step in range(settings.max_tokens):
+            owners = samples.row_owners(len(logits))
+            logits = rules.restrict(logits, step == 0, [spared[at] for at in owners] if any(spared) else ())
+            values, choices = top_k(logits, settings.top_k)
+            if rules_lag and step:
+                samples.retire(step - 1, rules)
             if steering is not None:
-                row_owners = np.zeros(len(logits), np.int64)
-                row_owners[rows] = owners[live]
-                values, choices = steer(
-                    values, choices, steering[torch.from_numpy(row_owners)[:, None], choices]
-                )
-            tokens = history[live, step] = draw_tokens(
-                values, choices, rows, draws[live, step], self.settings
-            )
-            going = np.ones(len(live), bool)
-            for index in np.flatnonzero(rules.may_end[tokens]):
-                owner = owners[live[index]]
-                text = rules.text_if_ended(history[live[index], : step + 1].tolist())
-                going[index] = text is None
-                if text and room[owner]:
-                    room[owner] -= collections[owner].offer(text)
-            going &= room[owners[live]] > 0
-            if step + 1 == steps or not going.any():
+                values, choices = steer(values, choices, steering[torch.from_numpy(owners)[:, None], choices])
+            draws = samples.draws[samples.live, step]
+            samples.tokens[samples.live, step] = draw_tokens(values, choices, samples.rows, draws, settings)
+            is_last = step + 1 == settings.max_tokens
+            if is_last or not rules_lag:
+                samples.retire(step, rules)
+            if is_last or not len(samples.live):
                 return
-            live = live[going]
-            branches, rows = np.unique(rows[going] * rules.size + tokens[going], return_inverse=True)
-            logits = decoding.step(*np.divmod(branches, rules.size))
+            logits = decoding.step(*samples.branch(step, rules.size))
+
+
+def runs_beside_python(logits: torch.Tensor) -> bool:
+    return not logits.is_cpu
 
 
 def steer(
     values: torch.Tensor, tokens: torch.Tensor, pushes: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's best logits and their tokens, pushed, and in order again."""
-    pushed = values.float() + torch.where(values > values[:, :1] - PLAUSIBLE, pushes, PENALTY)
+    is_plausible = values > values[:, :1] - PLAUSIBLE_GAP
+    pushed = values.float() + torch.where(is_plausible, pushes, -IMPLAUSIBLE_PENALTY)
     values, order = pushed.sort(descending=True)
     return values, tokens.gather(1, order)
 

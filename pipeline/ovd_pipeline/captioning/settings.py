@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from ovd_manifests.settings import Positive, Settings
+from ovd_pipeline.captioning.questions import QUESTIONS, Question
 
 CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "Write a short caption for this image."
@@ -17,12 +18,14 @@ class CaptionSettings(Settings, frozen=True, kw_only=True):
 
     captioner: str = CAPTIONER
     prompt: str = ""  # for chat models, where {name} stands for the class name; empty: the default below
+    subject: Annotated[str, Meta(max_length=100)] = ""  # what the dataset is about: "chess"
+    questions: Annotated[tuple[Question, ...], Meta(max_length=32)] = QUESTIONS
     style: Literal["region", "attribute", "relation", "scene"] = "region"  # for a style captioner
     prefix: Literal["name", "contains", "none"] = "name"
     weed: bool = True  # keep out talk about the picture, and lettering
     select: Literal["none", "clip"] = "none"
     candidates: Annotated[float, Meta(ge=1, le=16)] = 3  # with `select`, samples drawn for each one kept
-    captions_per_object: Annotated[int, Meta(ge=1, le=128)] = 16
+    captions_per_object: Annotated[int, Meta(ge=0, le=128)] = 16  # 0 for descriptions alone
     margin: Annotated[float, Meta(ge=0, le=10)] = 0.2  # of the box's width and height, on each side
     max_tokens: Annotated[int, Meta(ge=2, le=72)] = 20  # after the name
     temperature: Annotated[float, Meta(gt=0, le=10)] = 0.8
@@ -30,12 +33,16 @@ class CaptionSettings(Settings, frozen=True, kw_only=True):
     top_p: Annotated[float, Meta(gt=0, le=1)] = 0.95
     max_rounds: Annotated[int, Meta(ge=1, le=100)] = 8  # the first try and its retries
     seed: Annotated[int, Meta(ge=0)] = 0
-    precision: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
+    merge_patches: bool = True  # in int8, spend less on small crops
 
     def __post_init__(self) -> None:
         if not self.prompt:
             default = NAMING_PROMPT if self.prefix == "contains" else PROMPT
             msgspec.structs.force_setattr(self, "prompt", default)
+
+    def in_context(self, prompt: str) -> str:
+        return f"This image is about {self.subject}. {prompt}" if self.subject else prompt
 
 
 CAPTION_KEYS = tuple(field.name for field in msgspec.structs.fields(CaptionSettings))

@@ -31,6 +31,14 @@ class Layout(NamedTuple):
     live: torch.Tensor | None = None  # the crops that the grid has, if not all from the first
 
 
+class Branch(NamedTuple):
+    """Another ending of a crop's prompt."""
+
+    crop: int
+    replaces: int  # how many of the prompt's last tokens
+    tokens: list[int]
+
+
 def tree_attention(
     module: Any,
     query: torch.Tensor,
@@ -105,6 +113,27 @@ class SharedPromptDecoder:
         self.next_positions = positions.view(-1, len(owners))[0, last].cpu().numpy() + 1
         return self
 
+    def read_branches(self, branches: Sequence[Branch]) -> torch.Tensor:
+        """The logits after each. They are sorted by crop, and borrow the captions' room until `restart`."""
+        sizes = np.array([len(branch.tokens) for branch in branches])
+        numbers = np.repeat(np.arange(len(branches)), sizes)
+        owners = np.array([branch.crop for branch in branches])[numbers]
+        replaced = np.array([branch.replaces for branch in branches])[numbers]
+        lanes, depths = _places(owners), _places(numbers)
+        columns = self.lengths[owners] + lanes
+        self._widen(int(columns.max()) + 1)
+        every_column = np.arange(columns.max() + 1)
+        is_shared = every_column < (self.lengths[owners] - replaced)[:, None]
+        is_own = (every_column >= (columns - depths)[:, None]) & (every_column <= columns[:, None])
+        grid = _grid(owners, lanes, len(self.lengths), int(lanes.max()) + 1)
+        positions = self.next_positions[owners] - replaced + depths
+        tokens = self._tensor(np.concatenate([branch.tokens for branch in branches]))
+        layout = Layout(*map(self._tensor, (owners, lanes, columns, grid)))
+        embeddings = self.model.get_input_embeddings()(tokens)
+        visible = self._tensor((is_shared | is_own)[grid])
+        states = self._forward(embeddings, self._tensor(positions), layout, visible)
+        return self.head(states[self._tensor(sizes.cumsum() - 1)])
+
     def restart(self) -> torch.Tensor:
         self.owners, self.used, self.depth = np.arange(len(self.lengths)), self.lengths.copy(), 0
         prompt = np.arange(self.capacity) < self.lengths[:, None]
@@ -174,6 +203,18 @@ class SharedPromptDecoder:
             attention.tree_keys, attention.tree_values = like.new_zeros(shape), like.new_zeros(shape)
         self.visible = like.new_zeros((crops * self.max_lanes, capacity), dtype=torch.bool)
         self.crops, self.capacity = crops, capacity
+
+    def _widen(self, columns: int) -> None:
+        """Make room for this many columns, keeping what the caches hold."""
+        if columns < self.capacity:
+            return
+        more = _round_up(columns + 16, 64) - self.capacity
+        self.graphs = GraphCache()
+        for attention in self.attentions:
+            attention.tree_keys = nn.functional.pad(attention.tree_keys, (0, 0, 0, more))
+            attention.tree_values = nn.functional.pad(attention.tree_values, (0, 0, 0, more))
+        self.visible = nn.functional.pad(self.visible, (0, more))
+        self.capacity += more
 
     def release(self) -> None:
         self.graphs, self.crops = GraphCache(), 0

@@ -1,7 +1,8 @@
 """SmolVLM, the default captioner: the shared-prompt path, with crops prepared and encoded in batches."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +12,22 @@ from ovd_corpus.cpu_layers import ROUGH, plain_attention, tune_for_cpu
 from ovd_corpus.hardware import can_compile
 from ovd_corpus.int8 import use_int8
 from ovd_pipeline.captioning.interface import Decoding, Request
-from ovd_pipeline.captioning.pretrained import Pretrained
+from ovd_pipeline.captioning.patch_merging import encode_merging, patch_counts
+from ovd_pipeline.captioning.pretrained import SharingPrompts
 from ovd_pipeline.captioning.shared_prompt import FUSED, SharedPromptDecoder
 
 CROPS_PER_VISION_BATCH = {"cpu": 1, "cuda": 64}  # on a CPU, one crop's activations stay in the cache
 
 
-class SmolVLM(Pretrained):
+class Square(NamedTuple):
+    pixels: np.ndarray
+    scale: float  # the crop's own side, as a share of this one's
+
+
+class SmolVLM(SharingPrompts):
     """It takes the model over, changing how its language model attends."""
+
+    merges_patches = False
 
     def __init__(self, model: Any, processor: Any, prompt: str) -> None:
         super().__init__(model, processor, prompt)
@@ -45,15 +54,18 @@ class SmolVLM(Pretrained):
         attend = plain_attention if (self.device.type, model.dtype) == ("cpu", torch.bfloat16) else FUSED
         self.decoder = SharedPromptDecoder(model.model.text_model, model.lm_head, attend)
 
-    def quantise(self) -> None:
+    def quantise(self, merge_patches: bool) -> None:
+        self.merges_patches = merge_patches
         use_int8(self.model)
         self.model.config.vision_config._attn_implementation = ROUGH
         self.decoder.head = self.model.lm_head
 
-    def prepare(self, crop: Image.Image) -> np.ndarray:
-        return np.asarray(crop.resize((self.side, self.side), self.resample))
+    def prepare(self, crop: Image.Image) -> Square:
+        pixels = np.asarray(crop.resize((self.side, self.side), self.resample))
+        return Square(pixels, math.sqrt(crop.width * crop.height) / self.side)
 
     def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:
+        self.requests = requests
         pixels, size = [request.pixels for request in requests], CROPS_PER_VISION_BATCH[self.device.type]
         features = torch.cat([self.see(pixels[at : at + size]) for at in range(0, len(pixels), size)])
         texts = [self.text_for(request, self.tail) for request in requests]
@@ -65,8 +77,9 @@ class SmolVLM(Pretrained):
             prompt[self.image_places] = image
         return self.decoder.start(prompts, rows, steps)
 
-    def see(self, pixels: Sequence[np.ndarray]) -> torch.Tensor:
+    def see(self, squares: Sequence[Square]) -> torch.Tensor:
         """Each crop's image tokens, [crops, tokens, width]."""
+        pixels = [square.pixels for square in squares]
         staged = torch.empty((len(pixels), *pixels[0].shape), dtype=torch.uint8, pin_memory=self.mean.is_cuda)
         np.stack(pixels, out=staged.numpy())
         batch = staged.to(self.device, non_blocking=True).permute(0, 3, 1, 2)
@@ -75,5 +88,10 @@ class SmolVLM(Pretrained):
         tower = self.model.model.vision_model
         patches = self.side // tower.patch_size
         states = tower.embeddings(batch, batch.new_ones((len(batch), patches, patches), dtype=torch.bool))
-        states = tower.encoder(inputs_embeds=states.contiguous()).last_hidden_state
+        if self.merges_patches:
+            counts = [patch_counts(patches**2, square.scale) for square in squares]
+            pairs = zip(states.contiguous(), counts, strict=True)
+            states = torch.stack([encode_merging(tower.encoder.layers, *pair) for pair in pairs])
+        else:
+            states = tower.encoder(inputs_embeds=states.contiguous()).last_hidden_state
         return self.model.model.connector(tower.post_layernorm(states))

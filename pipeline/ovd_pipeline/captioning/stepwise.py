@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import Cache
 
-from ovd_pipeline.captioning.interface import Decoding, Request
+from ovd_pipeline.captioning.interface import Decoding, Request, Turn
 from ovd_pipeline.captioning.pretrained import Pretrained
 
 
@@ -42,16 +42,27 @@ class CopiedCache:
 
 
 class Stepwise(Pretrained):
-    """Chat models, and plain ones such as GIT, which take no prompt and only continue a caption."""
+    """Chat models. Each question reads the crop again."""
 
     max_crops: int | None = 1
 
     def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:
-        inputs = self.inputs_for(requests[0])
-        if self.template:
-            return CopiedCache(self.model(**inputs, use_cache=True), self.model)
-        tokens = self.plain_tokens(requests[0])
-        output = self.model(input_ids=tokens, pixel_values=inputs.pixel_values, use_cache=True)
+        self.request = requests[0]
+        return CopiedCache(self.model(**self.inputs_for(self.request), use_cache=True), self.model)
+
+    def ask(self, turns: Sequence[Turn]) -> torch.Tensor:
+        outputs = (self.model(**self.inputs_for(self.request, turn), use_cache=False) for turn in turns)
+        return torch.cat([output.logits[:, -1] for output in outputs])
+
+
+class Plain(Pretrained):
+    """GIT, which takes no prompt and only continues a caption."""
+
+    max_crops: int | None = 1
+
+    def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:
+        tokens, pixels = self.plain_tokens(requests[0]), self.inputs_for(requests[0]).pixel_values
+        output = self.model(input_ids=tokens, pixel_values=pixels, use_cache=True)
         return CopiedCache(output, self._continue_git, tokens.shape[1])
 
     def _continue_git(self, **inputs: Any) -> Any:
@@ -69,7 +80,7 @@ class Stepwise(Pretrained):
         return tokens.to(self.model.device)
 
 
-class Blip(Stepwise):
+class Blip(Plain):
     """Its text decoder reads the image through cross-attention."""
 
     def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:

@@ -38,6 +38,7 @@ class Plan:
     skips: list[Skip]
     benchmark: Benchmark | None = None  # the settings', or else what the annotations tell
     split_from: str = ""  # the files that say which images are in the split
+    with_captions: bool = False  # then crowds are kept for evaluation, but are not among the numbered objects
     survey: Survey = field(default_factory=Survey)
     input_images: int = 0
     input_objects: int = 0
@@ -55,7 +56,8 @@ class Plan:
     def add(self, record: ImageRecord, file: ImageFile) -> None:
         self.records.append(msgspec.json.encode(record))
         self.files.append(file)
-        self.first_objects.append(self.objects + len(record.objects))
+        crowds = sum(item.crowd for item in record.objects) if self.with_captions else 0
+        self.first_objects.append(self.objects + len(record.objects) - crowds)
 
     def revise(self, reason_to_skip: Callable[[PlannedImage], str | None]) -> None:
         """Keep only the images for which there is no reason to skip them. The function may change them."""
@@ -94,13 +96,13 @@ class Plan:
         return [*starts, len(self.files)]
 
 
-def make_plan(spec: Spec, with_captions: bool) -> Plan:
+def make_plan(spec: Spec, with_captions: bool, keep_crowds: bool = True) -> Plan:
     """Read and select, find each image's file, and check that the boxes belong to those files."""
     finder = ImageFinder(spec.images)
     source = read_source(spec, finder)
     spec = msgspec.structs.replace(spec, benchmark=spec.benchmark or source.benchmark)
-    selector = Selector(spec, source.classes, keep_crowds=not with_captions)
-    plan = Plan(selector.classes, selector.skips, spec.benchmark, source.split_from)
+    selector = Selector(spec, source.classes, keep_crowds)
+    plan = Plan(selector.classes, selector.skips, spec.benchmark, source.split_from, with_captions)
     ids: set[str] = set()
     turned: list[tuple[ImageRecord, ImageFile]] = []
     for image in islice(source.images, spec.limit):

@@ -26,7 +26,8 @@ def choose_references(classes: np.ndarray, seed: int) -> np.ndarray:
 def references_of(plan: Plan, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Each object's class, and the numbers of the objects that stand for their classes."""
     records = (plan.image(number).record for number in range(len(plan.files)))
-    classes = np.fromiter((item.classes[0] for record in records for item in record.objects), np.int64)
+    captioned = (item for record in records for item in record.objects if not item.crowd)
+    classes = np.fromiter((item.classes[0] for item in captioned), np.int64)
     return classes, choose_references(classes, seed)
 
 

@@ -15,6 +15,7 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.records import ObjectRecord
 from ovd_pipeline.datasets.formats.img2dataset import ArchiveReader, Places, parse_places
 from ovd_pipeline.datasets.framing import Framing
+from ovd_manifests.store import Store
 from ovd_pipeline.datasets.geometry import crop_with_margin
 from ovd_pipeline.datasets.loading import Loader
 from ovd_pipeline.datasets.plan import PlannedImage
@@ -40,6 +41,7 @@ class Context:
     images: StoredImages
     shard_starts: list[int]
     framing: Framing
+    to_describe: Store | None = None  # an output whose captions are kept, so that only questions are asked
 
     @cached_property
     def loader(self) -> Loader:
@@ -78,8 +80,9 @@ class Context:
         return self._read(*self.images.holding(objects[0], objects[-1] + 1))
 
     def numbers_of(self, image: PlannedImage, wanted: Container[int]) -> dict[str, int]:
-        """The numbers of those of the image's objects that are wanted, by id."""
-        numbered = enumerate(image.record.objects, int(self.images.first_objects[image.number]))
+        """The numbers of those of the image's objects that are wanted, by id. Crowds have none."""
+        captioned = (item for item in image.record.objects if not item.crowd)
+        numbered = enumerate(captioned, int(self.images.first_objects[image.number]))
         return {item.id: number for number, item in numbered if number in wanted}
 
     def crop_objects(

@@ -24,7 +24,14 @@ def salvage_captions(context: Context, manifest: Manifest, damaged: set[str]) ->
             checksum = file_info(image).sha256
             for item in record.objects:
                 rows[record.id, item.id] = CaptionRow(
-                    record.id, item.id, item.names[0], item.bbox, item.captions, checksum
+                    record.id,
+                    item.id,
+                    item.names[0],
+                    item.bbox,
+                    item.captions,
+                    checksum,
+                    item.descriptions,
+                    item.negatives,
                 )
         return rows
 

@@ -7,7 +7,7 @@ from functools import partial
 from ovd_manifests.captions import CaptionRow, captions_name, read_captions
 from ovd_manifests.checksums import file_info
 from ovd_manifests.errors import UserError
-from ovd_manifests.records import ImageRecord, all_captions
+from ovd_manifests.records import ImageRecord, all_captions, described_phrases
 from ovd_manifests.shards import Sample, shard_name, write_shard
 from ovd_pipeline.datasets.loading import prefetch
 from ovd_pipeline.engine.devices import load_text_encoder
@@ -54,6 +54,9 @@ class ShardStage:
     ) -> None:
         checksum = file_info(data).sha256
         for item in record.objects:
+            if item.crowd:
+                counts["crowds"] += 1
+                continue
             row = rows.get((record.id, item.id))
             if row is None or row.image_sha256 != checksum:
                 raise UserError(
@@ -61,11 +64,17 @@ class ShardStage:
                     "restore it, or use another --out"
                 )
             item.captions = row.captions
+            item.descriptions = row.descriptions
+            item.negatives = row.negatives
+            counts["objects_described"] += bool(row.descriptions)
+            counts["descriptions"] += len(row.descriptions)
+            counts["negatives"] += len(row.negatives)
             counts["captions"] += len(row.captions)
             counts["objects_short_of_captions"] += len(row.captions) < self.context.spec.captions_per_object
 
     def _tar(self, unit: int, kept: list[tuple[bytes, ImageRecord]], counts: Counter[str]) -> memoryview:
-        texts, truncated = [all_captions(record) for _, record in kept], self.encoder.truncated
+        texts = [all_captions(record) + described_phrases(record) for _, record in kept]
+        truncated = self.encoder.truncated
         per_image = self.encoder.encode_groups(texts)
         counts["texts_truncated"] += self.encoder.truncated - truncated
         buffer = io.BytesIO()
