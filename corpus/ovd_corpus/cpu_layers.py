@@ -32,20 +32,19 @@ def rough_attention(
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
-    sizes: torch.Tensor | None,
+    mask: torch.Tensor | None,
     *,
     scale: float,
 ) -> torch.Tensor:
     """Attention with Schraudolph's exponential: a scaled score, read as a bfloat16's bits, is e to its power.
 
     That is within 3%, about what rounding the scores costs, and takes half the time of a softmax.
-    In place of a mask it takes `sizes`, [keys, 1]: how many merged tokens each key stands for.
     """
     scores = (queries * (scale * BITS_PER_E)) @ keys.mT
+    if mask is not None:
+        scores.add_(mask, alpha=BITS_PER_E)
     scores.clamp_(-MAX_SCORE * BITS_PER_E, MAX_SCORE * BITS_PER_E)
     weights = scores.to(torch.int16).add_(BITS_OF_ONE).view(torch.bfloat16)
-    if sizes is not None:
-        weights.mul_(sizes.T)
     return (weights @ values).div_(weights.sum(dim=-1, keepdim=True))
 
 

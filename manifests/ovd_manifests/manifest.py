@@ -13,14 +13,8 @@ from ovd_manifests.store import Store
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-_TEXT_SETTINGS = (
-    "prompt",
-    "template",
-    "subject",
-    "questions",
-    "names",
-    "classes",
-)  # how those end that never hold a location
+# How the names end of those settings that never hold a location.
+_TEXT_SETTINGS = ("prompt", "template", "subject", "questions", "names", "classes")
 
 Kind = Literal["shards", "corpus", "captioner"]
 Benchmark = Literal["coco", "ov_coco", "lvis", "voc", "fg_ovd"]

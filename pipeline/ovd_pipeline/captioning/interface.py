@@ -28,6 +28,8 @@ class Texts(NamedTuple):
 
 
 class Writer(Protocol):
+    answers_questions: bool
+
     def has_work(self, crop: Crop) -> bool:
         """Whether the object gets captions or questions. Its pixels are not needed yet."""
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ovd_manifests.errors import UserError
 from ovd_pipeline.captioning.caption_rules import opening_for, samples_per_round
 from ovd_pipeline.captioning.describing import Describer
 from ovd_pipeline.captioning.interface import Answering, Captioner, Crop, Request, Texts, Turn
@@ -22,18 +21,14 @@ class LocalWriter:
         self.captioner = captioner
         self.settings = settings
         self.sampler = Sampler(captioner.tokenizer, captioner.end_tokens, settings)
-        self.describer = Describer(settings) if isinstance(captioner, Answering) else None
-        if not self.describer and not settings.captions_per_object:
-            raise UserError(
-                f"captioner '{settings.captioner}' answers no questions, so it gives no descriptions: "
-                "use a chat model, or ask it for captions alone"
-            )
+        self.answers_questions = isinstance(captioner, Answering)
+        self.describer = Describer(settings)
 
     def prepare(self, crop: Image.Image) -> Any:
         return self.captioner.prepare(crop)
 
     def has_work(self, crop: Crop) -> bool:
-        is_asked = self.describer and self.describer.questions_for(crop)
+        is_asked = self.answers_questions and self.describer.questions_for(crop)
         return bool(self.settings.captions_per_object or is_asked)
 
     def write(self, crops: Sequence[Crop]) -> list[Texts]:
@@ -51,7 +46,7 @@ class LocalWriter:
         requests = [Request(crop.pixels, crop.name, opening_for(crop.name, settings)) for crop in crops]
         decoding = self.captioner.start(requests, samples_per_round(settings), settings.max_tokens)
         described: list[tuple[list[str], list[str]]] = [([], []) for _ in crops]
-        if self.describer:
+        if self.answers_questions:
             described = self.describer.describe(crops, self._next_tokens)
         captions = self.sampler.sample(decoding, crops)
         return [Texts(own, *phrases) for own, phrases in zip(captions, described, strict=True)]

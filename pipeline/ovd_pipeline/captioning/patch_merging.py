@@ -35,7 +35,7 @@ def encode_merging(layers: Any, states: Tensor, counts: dict[int, int]) -> Tenso
     may_move = (groups + groups // side) % 2 == 0  # a chessboard
     sizes = torch.ones(len(states), 1)
     for number, layer in enumerate(layers):
-        weights = sizes.to(states.dtype) if len(states) < len(groups) else None
+        weights = sizes.T.log().to(states.dtype) if len(states) < len(groups) else None
         states = layer(states[None], weights)[0]
         if number in counts:
             targets = _pair_up(layers[number + 1].layer_norm1(states), may_move, counts[number])

@@ -41,6 +41,10 @@ class CaptionSettings(Settings, frozen=True, kw_only=True):
             default = NAMING_PROMPT if self.prefix == "contains" else PROMPT
             msgspec.structs.force_setattr(self, "prompt", default)
 
+    @property
+    def selects(self) -> bool:
+        return self.select == "clip" and self.captions_per_object > 0
+
     def in_context(self, prompt: str) -> str:
         return f"This image is about {self.subject}. {prompt}" if self.subject else prompt
 

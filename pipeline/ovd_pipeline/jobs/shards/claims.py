@@ -9,15 +9,16 @@ from ovd_manifests.manifest import MANIFEST, Manifest, read_manifest
 from ovd_manifests.ownership import claims
 from ovd_manifests.ownership.claims import Claim
 from ovd_manifests.settings import as_plain
-from ovd_manifests.shards import LAYOUT
 from ovd_manifests.store import Store
-from ovd_pipeline.captioning.settings import CAPTION_KEYS
+from ovd_pipeline.captioning.settings import CAPTION_KEYS, CaptionSettings
 from ovd_pipeline.datasets.plan import Plan
 from ovd_pipeline.datasets.spec import Spec
 from ovd_pipeline.engine.task import Hardware, even_unit_size
 
 # Settings that shape the data are covered by the plan's fingerprints instead.
 _SHARD_KEYS = ("command", "text_encoder", "mean_prompt", "shard_images", "exif", "benchmark")
+# What runs from before there were descriptions did, though their manifests and claims do not say so.
+_UNRECORDED = {"subject": "", "questions": (), "small_crops": "full"}
 
 
 def run_settings(spec: Spec, with_captions: bool) -> dict[str, Any]:
@@ -38,17 +39,27 @@ def binding_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: settings[key] for key in (*_SHARD_KEYS, *CAPTION_KEYS) if key in settings}
 
 
-def earlier_claim(out: Store, settings: dict[str, Any], inputs: dict[str, str]) -> Claim | None:
-    """Of this same run, finished or not. A different run is refused."""
-    earlier = claims.earlier_claim(out, "shards", LAYOUT)
-    if earlier is None:
-        return None
+def predates_descriptions(settings: dict[str, Any]) -> bool:
+    """Whether these are the recorded settings of such a `captions` run. It also left out crowds."""
+    return settings.get("command") == "captions" and "questions" not in settings
+
+
+def as_before_descriptions(spec: Spec) -> Spec:
+    """The same command as it ran then: defaults that came later are undone."""
+    defaults = CaptionSettings()
+    undone = {key: then for key, then in _UNRECORDED.items() if getattr(spec, key) == getattr(defaults, key)}
+    return msgspec.structs.replace(spec, **undone)
+
+
+def without_later_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in _UNRECORDED}
+
+
+def check_same_run(out: Store, earlier: Claim, settings: dict[str, Any], inputs: dict[str, str]) -> None:
     advice = claims.START_AGAIN
     if out.exists(MANIFEST) and "captioner" in settings and not _caption_changes(earlier, settings, inputs):
         advice = f"To reuse its captions, add: --out NEW --captions-from {out.show()}"
-    claims.check_same_run(out, earlier, binding_settings(settings), inputs, advice)
-    earlier.settings = binding_settings(earlier.settings)
-    return earlier
+    claims.check_same_run(out, _spelt_out(earlier), binding_settings(settings), inputs, advice)
 
 
 def check_same_captions(
@@ -59,8 +70,16 @@ def check_same_captions(
 
 
 def _caption_changes(earlier: Claim, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
-    keys = ("command", "exif", *CAPTION_KEYS)
-    return claims.changes_since(earlier, {key: settings.get(key) for key in keys}, inputs)
+    """Other questions are no obstacle, since they can be asked without captioning again."""
+    free = ("questions", "small_crops") if predates_descriptions(earlier.settings) else ("questions",)
+    keys = [key for key in ("command", "exif", *CAPTION_KEYS) if key not in free]
+    return claims.changes_since(_spelt_out(earlier), {key: settings.get(key) for key in keys}, inputs)
+
+
+def _spelt_out(earlier: Claim) -> Claim:
+    if not predates_descriptions(earlier.settings):
+        return earlier
+    return msgspec.structs.replace(earlier, settings=as_plain(_UNRECORDED) | earlier.settings)
 
 
 def choose_units(spec: Spec, plan: Plan, with_captions: bool, hardware: Hardware) -> dict[str, int]:

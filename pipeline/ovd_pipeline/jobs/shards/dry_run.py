@@ -105,7 +105,7 @@ def _forecast(job: Job, sample: Plan, runner: Rehearsal) -> list[str]:
         files = [(name, info.size) for receipt in done.values() for name, info in receipt.files.items()]
         is_kept = task.noun == "classes" or not any(name.startswith(WORK) for name, _ in files)
         stored += sum(size for _, size in files) * total / tried if is_kept else 0
-        if job.source and task.name in ("captions", "references"):
+        if job.source and (task.name == "references" or (task.name == "captions" and not job.asks_anew)):
             continue
         each = statistics.median(done[unit].seconds / task.sizes[unit] for unit in done)
         workers = runner.workers_for(task)

@@ -11,7 +11,7 @@ import numpy as np
 from ovd_manifests.captions import CAPTIONS, captions_name
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, read_manifest
-from ovd_manifests.ownership.claims import Claim, finished_manifest, stake
+from ovd_manifests.ownership.claims import Claim, earlier_claim, finished_manifest, stake
 from ovd_manifests.privacy import is_local_path
 from ovd_manifests.shards import LAYOUT
 from ovd_manifests.store import Store
@@ -52,8 +52,16 @@ class Job:
         if self.captions_from is None:
             return None
         source = read_manifest(self.captions_from, "shards")
-        claims.check_same_captions(source, self.settings, self.inputs, self.captions_from)
+        inputs = self.inputs
+        if claims.predates_descriptions(source.settings) and source.inputs != inputs:
+            inputs = make_plan(self.spec, self.with_captions, keep_crowds=False).fingerprints()
+        claims.check_same_captions(source, self.settings, inputs, self.captions_from)
         return source
+
+    @property
+    def asks_anew(self) -> bool:
+        """Whether the reused captions came with other questions than this run's, or with none."""
+        return bool(self.source and self.source.settings.get("questions", []) != self.settings.get("questions", []))
 
     def new_claim(self, runner: Runner) -> Claim:
         spec, source = self.spec, self.source
@@ -72,13 +80,14 @@ class Job:
         spec, models = self.spec, ledger.claim.models
         fetch_model("text_encoder", spec.text_encoder, models["text_encoder"])
         context = _store_plan(spec, self.plan, self.with_captions, ledger)
+        context.to_describe = self.captions_from if self.asks_anew else None
         reopen_damaged(self.out, partial(salvage_captions, context))
         tasks = tasks_of(context, self.plan)
         if self.with_captions:
-            _adopt_captions(tasks[0], self.source, self.captions_from)
+            _adopt_captions(tasks[0], self.source, self.captions_from, copy=not self.asks_anew)
         if self.with_captions and tasks[0].unfinished():
             fetch_model("captioner", spec.captioner, models["captioner"])
-            if spec.select == "clip":
+            if spec.selects and not self.asks_anew:
                 store_class_means(context, self.plan, runner, part)
         return tasks if run_share(runner, tasks, part) else None
 
@@ -88,7 +97,10 @@ def check_job(spec: Spec, out: Store, with_captions: bool, captions_from: Store 
         raise UserError(f"{spec.annotations} has no boxes to caption: use `shards` for an image-caption set")
     start = time.monotonic()
     spec = claims.as_first_run(spec, out)
-    plan = make_plan(spec, with_captions)
+    earlier = earlier_claim(out, "shards", LAYOUT)
+    is_old = earlier is not None and claims.predates_descriptions(earlier.settings)
+    spec = claims.as_before_descriptions(spec) if is_old else spec
+    plan = make_plan(spec, with_captions, keep_crowds=not is_old)
     spec = msgspec.structs.replace(spec, benchmark=plan.benchmark)
     if with_captions and plan.classes and all(record.name.isdigit() for record in plan.classes):
         raise UserError(
@@ -98,7 +110,11 @@ def check_job(spec: Spec, out: Store, with_captions: bool, captions_from: Store 
     settings = claims.run_settings(spec, with_captions) | {"split_from": plan.split_from}
     inputs = plan.fingerprints()
     seconds = time.monotonic() - start
-    earlier = claims.earlier_claim(out, settings, inputs)
+    if earlier:
+        claims.check_same_run(out, earlier, settings, inputs)
+        if is_old:  # so that its manifest, if it is written again, still tells how it was made
+            settings = claims.without_later_settings(settings)
+        earlier.settings = claims.binding_settings(earlier.settings)
     return Job(spec, out, with_captions, captions_from, plan, seconds, settings, inputs, earlier)
 
 
@@ -150,8 +166,8 @@ def _store_plan(spec: Spec, plan: Plan, with_captions: bool, ledger: Ledger) -> 
     )
 
 
-def _adopt_captions(task: Task, source: Manifest | None, folder: Store | None) -> None:
-    """Count as finished the caption files that are already here, and those of another output."""
+def _adopt_captions(task: Task, source: Manifest | None, folder: Store | None, copy: bool) -> None:
+    """Count as finished the caption files that are here. Check another output's, and `copy` them or not."""
     ledger = task.ledger
     if source and source.units["objects"] != ledger.claim.units["objects"]:
         raise UserError(f"{ledger.out.show()} was begun without --captions-from: use another --out")
@@ -165,4 +181,5 @@ def _adopt_captions(task: Task, source: Manifest | None, folder: Store | None) -
                 raise UserError(
                     f"{folder.show(name)} is missing or damaged, so its captions cannot be reused"
                 )
-            ledger.commit(task.name, unit, Receipt(ledger.write(name, folder.read(name))))
+            if copy:
+                ledger.commit(task.name, unit, Receipt(ledger.write(name, folder.read(name))))

@@ -41,10 +41,15 @@ class CaptionStage:
         self.fast_paths = FastPaths()
         spec, device = context.spec, worker_device(hardware)
         if context.to_describe:
-            spec = msgspec.structs.replace(spec, captions_per_object=0, select="none")
+            spec = msgspec.structs.replace(spec, captions_per_object=0)
         self.writer = load_writer(context.ledger.claim.models["captioner"], spec, device, self.fast_paths)
+        if not (context.spec.captions_per_object or self.writer.answers_questions):
+            raise UserError(
+                f"captioner '{spec.captioner}' answers no questions, so it gives no descriptions: "
+                "use a chat model, or ask it for captions"
+            )
         self.selector = None
-        if spec.select == "clip":
+        if spec.selects:
             from ovd_pipeline.jobs.shards.stages.selecting import ClipSelector  # open_clip is slow to import
 
             rules = self.writer.sampler.rules if isinstance(self.writer, LocalWriter) else None
