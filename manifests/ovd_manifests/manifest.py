@@ -117,3 +117,8 @@ def damaged_files(store: Store, files: dict[str, FileInfo], checksums: bool = Tr
     with ThreadPoolExecutor() as pool:
         problems = pool.map(problem, files) if checksums else map(problem, files)
         return {name: found for name, found in zip(files, problems, strict=True) if found}
+
+
+def predates_descriptions(settings: dict[str, Any]) -> bool:
+    """Whether these recorded settings are those of ovdkit 0.2's `captions`, which also left out crowds."""
+    return settings.get("command") == "captions" and "questions" not in settings

@@ -13,14 +13,14 @@ from PIL import Image
 from ovd_corpus.hardware import choose_dtype
 from ovd_manifests.errors import UserError
 from ovd_pipeline.captioning.files import captioner_folder, captioner_reference
-from ovd_pipeline.captioning.interface import Request
+from ovd_pipeline.captioning.interface import Crop, Request
 from ovd_pipeline.captioning.loading import load_captioner
 from ovd_pipeline.captioning.phrases import answer_opening
 from ovd_pipeline.captioning.pretrained import load_model
-from ovd_pipeline.captioning.sampler import Crop, Sampler
 from ovd_pipeline.captioning.settings import CaptionSettings
 from tests.pipeline import tiny_families
 from tests.pipeline.helpers import caption_rows, picture, run, write, write_coco
+from tests.pipeline.test_sampler import captions_of
 
 CPU = torch.device("cpu")
 NAMES = ["cup", "wooden street light (old)", "apple"]
@@ -58,7 +58,7 @@ def chat_reference(folder, prompt):
         text = processor.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
-        image = Image.fromarray(np.asarray(request.pixels))
+        image = Image.fromarray(np.asarray(getattr(request.pixels, "pixels", request.pixels)))
         sizes = {"do_resize": False} if model.config.model_type == "idefics3" else {}
         inputs = dict(processor(text=[text + request.opening], images=[image], return_tensors="pt", **sizes))
         more = torch.tensor([tokens], dtype=torch.long)
@@ -115,7 +115,7 @@ def test_plain_families(tmp_path, family):
 
     compare(captioner, requests_for(captioner)[1:2], reference)
     crops = [Crop(name, name, captioner.prepare(picture())) for name in NAMES]
-    for name, captions in zip(NAMES, Sampler(captioner, settings).caption(crops), strict=True):
+    for name, captions in zip(NAMES, captions_of(captioner, settings, crops), strict=True):
         assert len(captions) == 2 and all(caption.startswith(name + " ") for caption in captions)
 
 
@@ -125,13 +125,13 @@ def test_real_weights():
     pixels = captioner.prepare(photo)
     plain, processor = load_model(folder, CPU, torch.float32)
     theirs = processor.image_processor(photo, return_tensors="pt").pixel_values[0, 0].permute(1, 2, 0)
-    assert (theirs - (torch.tensor(pixels) / 127.5 - 1)).abs().mean() < 0.005
+    assert (theirs - (torch.tensor(pixels.pixels) / 127.5 - 1)).abs().mean() < 0.005
 
     # Each side sees the one crop once, which keeps this test short.
     with torch.no_grad():
         ours = captioner.see([pixels])
         image = plain.model.connector(
-            plain.model.vision_model(theirs.new_tensor(pixels / 127.5 - 1).permute(2, 0, 1)[None])[0]
+            plain.model.vision_model(theirs.new_tensor(pixels.pixels / 127.5 - 1).permute(2, 0, 1)[None])[0]
         )
     captioner.see = lambda batch: ours
 
@@ -144,7 +144,7 @@ def test_real_weights():
 
     requests = [Request(pixels, name, answer_opening(name)) for name in NAMES]
     compare(captioner, requests, reference, atol=5e-3, rounds=1)
-    (captions,) = Sampler(captioner, settings).caption([Crop("1", "cup", pixels)])
+    (captions,) = captions_of(captioner, settings, [Crop("1", "cup", pixels)])
     assert len(captions) == 16 and sum("coffee" in text or "espresso" in text for text in captions) >= 10
 
 
@@ -170,7 +170,7 @@ def test_control_tokens_in_a_name_stay_text(tiny_captioner):
         captioner.text_for(Request(None, name, f" A {name}"), captioner.template)
     ).input_ids
     assert (tokens.count(0), tokens.count(2)) == (1, 1)
-    (captions,) = Sampler(captioner, settings).caption([Crop("1", name, captioner.prepare(picture()))])
+    (captions,) = captions_of(captioner, settings, [Crop("1", name, captioner.prepare(picture()))])
     assert captions and all(caption.startswith(name) for caption in captions)
 
 

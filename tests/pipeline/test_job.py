@@ -17,7 +17,7 @@ from ovd_manifests.images import decode_image
 from ovd_manifests.manifest import read_manifest
 from ovd_manifests.shards import read_shard
 from ovd_manifests.store import Store
-from ovd_pipeline.captioning.sampler import Sampler
+from ovd_pipeline.captioning.local import LocalWriter
 from ovd_pipeline.captioning.smolvlm import SmolVLM
 from ovd_pipeline.reports.shards import shards_page
 from ovd_pipeline.reports.summary import summarise
@@ -199,14 +199,14 @@ def test_the_crop_is_cut_from_the_pixels_that_the_trainer_decodes(tiny, tmp_path
 
 
 def test_running_out_of_memory_retries_with_smaller_batches(finished, dataset, tiny, tmp_path, monkeypatch):
-    caption = Sampler.caption
+    write_texts = LocalWriter.write
 
     def cramped(self, crops):
         if len(crops) > 1:
             raise torch.OutOfMemoryError
-        return caption(self, crops)
+        return write_texts(self, crops)
 
-    monkeypatch.setattr(Sampler, "caption", cramped)
+    monkeypatch.setattr(LocalWriter, "write", cramped)
     assert run(dataset, tmp_path, tiny).counts == finished[1].counts
 
 

@@ -12,13 +12,15 @@ from ovd_pipeline.captioning.phrases import (
     is_finished,
     naming_pattern,
 )
-from ovd_pipeline.captioning.sampler import Crop, Sampler, draw_tokens, top_k
+from ovd_pipeline.captioning.interface import Crop
+from ovd_pipeline.captioning.local import LocalWriter
+from ovd_pipeline.captioning.sampler import draw_tokens, top_k
 from ovd_pipeline.captioning.settings import CaptionSettings
 from tests.tiny_models import WORDS, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer(
     ["<end>", "<pad>"],
-    WORDS + " A Two On It St Paul a is cup cups cupboard of in at that with the picture background",
+    WORDS + " A Two On It St Paul a is cup cups cupboard of in at that with the picture background letter",
 )
 
 
@@ -52,9 +54,13 @@ class Scripted:
         return counts.log()
 
 
+def captions_of(captioner, settings, crops):
+    return [texts.captions for texts in LocalWriter(captioner, settings).write(crops)]
+
+
 def caption(captioner, **settings):
     settings = CaptionSettings(**{"temperature": 1, "top_p": 1, "max_tokens": 30} | settings)
-    return Sampler(captioner, settings).caption([Crop("1/1", "cup", None)])[0]
+    return captions_of(captioner, settings, [Crop("1/1", "cup", None)])[0]
 
 
 def test_only_finished_distinct_phrases_are_kept():
@@ -85,8 +91,17 @@ def test_weeding_is_a_setting():
 
 def test_numbers_are_weeded_unless_they_are_in_the_name():
     assert caption(Scripted(" near 12 red.", " on grass.")) == ["cup on grass."]
-    sampler = Sampler(Scripted(" A 7up on grass.", " A 7up near 12 red."), CaptionSettings(prefix="contains"))
-    assert sampler.caption([Crop("1", "7up", None)]) == [["A 7up on grass."]]
+    captioner = Scripted(" A 7up on grass.", " A 7up near 12 red.")
+    found = captions_of(captioner, CaptionSettings(prefix="contains"), [Crop("1", "7up", None)])
+    assert found == [["A 7up on grass."]]
+
+
+def test_a_weed_is_spared_only_for_the_class_that_it_names():
+    captioner = Scripted(" A letter on a table.", " A cup near a letter.", " A cup on grass.")
+    crops = [Crop("1", "letter", None), Crop("2", "cup", None)]
+    letter, cup = captions_of(captioner, CaptionSettings(prefix="contains"), crops)
+    assert sorted(letter) == ["A cup near a letter.", "A letter on a table."]
+    assert cup == ["A cup on grass."]
 
 
 def test_each_crop_is_steered_its_own_way_but_never_to_the_implausible():
@@ -98,7 +113,7 @@ def test_each_crop_is_steered_its_own_way_but_never_to_the_implausible():
         (" water", " grass", " wall"),
     )
     crops = [Crop(word, "cup", None, towards(word)) for word in words]
-    found = Sampler(captioner, CaptionSettings(captions_per_object=4)).caption(crops)
+    found = captions_of(captioner, CaptionSettings(captions_per_object=4), crops)
     endings = [{text.split()[-1] for text in captions} for captions in found]
     assert endings == [{"water."}, {"grass."}, {"water.", "grass."}]
 

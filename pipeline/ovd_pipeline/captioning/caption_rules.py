@@ -29,7 +29,7 @@ def samples_per_round(settings: CaptionSettings) -> int:
 
 
 def opening_for(name: str, settings: CaptionSettings) -> str:
-    return answer_opening(name, settings.subject) if settings.prefix == "name" else ""
+    return answer_opening(name) if settings.prefix == "name" else ""
 
 
 class Collection:

@@ -6,13 +6,14 @@ import torch
 
 from ovd_corpus.fast_paths import FastPaths
 from ovd_corpus.hardware import choose_dtype
+from ovd_corpus.int8 import has_int8
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import ModelRef
 from ovd_pipeline.captioning.chat import ChatCaptioner, can_share_prompt
 from ovd_pipeline.captioning.files import SMOLVLM, STYLE_CONFIG, captioner_folder, plugin_parts
 from ovd_pipeline.captioning.interface import Captioner, Writer
 from ovd_pipeline.captioning.local import LocalWriter
-from ovd_pipeline.captioning.pretrained import load_model
+from ovd_pipeline.captioning.pretrained import Pretrained, load_model
 from ovd_pipeline.captioning.settings import CAPTIONER, CaptionSettings
 from ovd_pipeline.captioning.smolvlm import SmolVLM
 from ovd_pipeline.captioning.stepwise import Blip, Plain, Stepwise
@@ -20,9 +21,9 @@ from ovd_pipeline.captioning.stepwise import Blip, Plain, Stepwise
 
 def wants_int8(settings: CaptionSettings, device: torch.device) -> bool:
     """Unasked, only for the captioner whose accuracy in it has been measured."""
-    is_possible = device.type == "cpu" and choose_dtype(device) == torch.bfloat16
+    is_possible = has_int8(device)
     if settings.precision == "int8" and not is_possible:
-        raise UserError("precision=int8 runs only on processors with AVX-512 and bfloat16, and not on GPUs")
+        raise UserError("precision=int8 runs only on processors with AVX2, and not on GPUs")
     is_measured = settings.precision == "auto" and settings.captioner == CAPTIONER
     return is_possible and (is_measured or settings.precision == "int8")
 
@@ -30,17 +31,20 @@ def wants_int8(settings: CaptionSettings, device: torch.device) -> bool:
 def load_writer(
     reference: ModelRef, settings: CaptionSettings, device: torch.device, paths: FastPaths
 ) -> Writer:
-    return LocalWriter(load_captioner(reference, settings, device), settings)
+    captioner = load_captioner(reference, settings, device)
+    if isinstance(captioner, Pretrained):
+        precision = str(captioner.model.dtype).removeprefix("torch.")
+        paths.facts["precision"] = "int8" if wants_int8(settings, device) else precision
+    if isinstance(captioner, SmolVLM):
+        paths.facts["merged patches"] = "used" if captioner.merges_patches else "off"
+    return LocalWriter(captioner, settings)
 
 
 def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch.device) -> Captioner:
-    in_int8 = wants_int8(settings, device)
     dtype = choose_dtype(device, "auto" if settings.precision == "int8" else settings.precision)
     captioner = _load(reference, settings, device, dtype)
-    if in_int8:
-        if not isinstance(captioner, SmolVLM):
-            raise UserError(f"precision=int8 is for SmolVLM and Idefics3, not for '{settings.captioner}'")
-        captioner.quantise(settings.merge_patches)
+    if wants_int8(settings, device) and not isinstance(captioner, SmolVLM):
+        raise UserError(f"precision=int8 is for SmolVLM and Idefics3, not for '{settings.captioner}'")
     return captioner
 
 
@@ -67,7 +71,8 @@ def _load(
         ) from None
     prompt = settings.in_context(settings.prompt)
     if model.config.model_type in SMOLVLM:
-        return SmolVLM(model, processor, prompt)
+        in_int8 = wants_int8(settings, device)
+        return SmolVLM(model, processor, prompt, in_int8, in_int8 and settings.merge_patches)
     if can_share_prompt(model.config):
         return ChatCaptioner(model, processor, prompt)
     return {"blip": Blip, "git": Plain}.get(model.config.model_type, Stepwise)(model, processor, prompt)

@@ -12,19 +12,20 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 MERGE_AFTER = (0, 2, 4)  # layers
-WHOLE_FROM = 0.6  # a crop of this share of the tower's side keeps every patch; smaller ones, in proportion
 FEWEST = 0.25  # of the patches
 MULTIPLE = 32  # few sizes, since oneDNN builds a kernel for each
 
 
 def patch_counts(patches: int, scale: float) -> dict[int, int]:
     """How many are left after each merging layer, for a crop whose side was `scale` times the tower's."""
-    share = max(FEWEST, scale / WHOLE_FROM)
-    counts, left = {}, patches
+    share = max(FEWEST, scale)
+    counts = {}
+    left = patches
     for number, layer in enumerate(MERGE_AFTER, 1):
         wanted = MULTIPLE * math.ceil(patches * share ** (number / len(MERGE_AFTER)) / MULTIPLE)
         if wanted < left:
-            left = counts[layer] = wanted
+            counts[layer] = wanted
+            left = wanted
     return counts
 
 

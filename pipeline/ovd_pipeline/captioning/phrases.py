@@ -69,7 +69,7 @@ def naming_pattern(name: str) -> re.Pattern[str]:
     return re.compile(rf"(?<!\w){joined}(?:y|ies|e?s)?(?!\w)", re.I)
 
 
-def answer_opening(name: str, subject: str = "") -> str:
+def answer_opening(name: str) -> str:
     """The start of the captioner's answer. The article makes it carry on; it is not stored."""
     last_word = name.partition(" (")[0].rpartition(" ")[2].lower()
     if last_word in _IRREGULAR_PLURALS or re.search(r"[^su]s$", last_word):

@@ -27,10 +27,11 @@ class Square(NamedTuple):
 class SmolVLM(SharingPrompts):
     """It takes the model over, changing how its language model attends."""
 
-    merges_patches = False
-
-    def __init__(self, model: Any, processor: Any, prompt: str) -> None:
+    def __init__(
+        self, model: Any, processor: Any, prompt: str, in_int8: bool = False, merges_patches: bool = False
+    ) -> None:
         super().__init__(model, processor, prompt)
+        self.merges_patches = merges_patches
         images, self.device = processor.image_processor, model.device
         self.side, self.resample = images.max_image_size["longest_edge"], images.resample
         self.mean = 255 * torch.tensor(images.image_mean, device=self.device)[:, None, None]
@@ -46,19 +47,17 @@ class SmolVLM(SharingPrompts):
             tokens[places[-1] + 1 :], skip_special_tokens=False
         )
 
+        if in_int8:
+            use_int8(model)
         if can_compile(self.device):
             for layer in model.model.vision_model.encoder.layers:
                 layer.compile()
         elif self.device.type == "cpu":
             tune_for_cpu(model)
+        if in_int8 and model.dtype == torch.bfloat16:
+            model.config.vision_config._attn_implementation = ROUGH
         attend = plain_attention if (self.device.type, model.dtype) == ("cpu", torch.bfloat16) else FUSED
         self.decoder = SharedPromptDecoder(model.model.text_model, model.lm_head, attend)
-
-    def quantise(self, merge_patches: bool) -> None:
-        self.merges_patches = merge_patches
-        use_int8(self.model)
-        self.model.config.vision_config._attn_implementation = ROUGH
-        self.decoder.head = self.model.lm_head
 
     def prepare(self, crop: Image.Image) -> Square:
         pixels = np.asarray(crop.resize((self.side, self.side), self.resample))

@@ -32,7 +32,7 @@ search.addEventListener("input", () => {
   const wanted = search.value.trim().toLowerCase();
   const has = node => node.textContent.toLowerCase().includes(wanted);
   for (const card of cards) {
-    card.hidden = !has(card);
+    card.hidden = ![...card.querySelectorAll("h3, li")].some(has);  // a negative is no match
     for (const line of card.querySelectorAll("li")) line.classList.toggle("hit", !!wanted && has(line));
   }
   document.getElementById("shown").textContent = cards.filter(card => !card.hidden).length;
@@ -45,6 +45,8 @@ class Card(NamedTuple):
     image_id: str
     picture: str  # a JPEG in base 64
     captions: list[str]
+    descriptions: list[str]
+    negatives: list[str]
 
 
 def shards_page(out: Store, manifest: Manifest) -> str:
@@ -102,8 +104,10 @@ def _card(record: ImageRecord, item: ObjectRecord | None, pixels: Image.Image, m
         crop = draw_boxes(crop, [(x, y, width, height)], [""])
     buffer = io.BytesIO()
     crop.save(buffer, "JPEG", quality=80)
-    title, captions = (", ".join(item.names), item.captions) if item else (record.file_name, record.captions)
-    return Card(title, record.id, base64.b64encode(buffer.getvalue()).decode(), captions)
+    picture = base64.b64encode(buffer.getvalue()).decode()
+    if item is None:
+        return Card(record.file_name, record.id, picture, record.captions, [], [])
+    return Card(", ".join(item.names), record.id, picture, item.captions, item.descriptions, item.negatives)
 
 
 def _novel_names(classes: list[ClassRecord], manifest: Manifest) -> list[str]:

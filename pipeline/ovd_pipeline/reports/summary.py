@@ -22,6 +22,7 @@ _NOTES = {
     "images_resized": "images resized since they were labelled, whose boxes were scaled",
     "images_rotated": "images turned by their EXIF orientation",
     "texts_truncated": "texts cut at the encoder's context length",
+    "crowds": "crowds, which are kept for evaluation and not captioned",
     "blank_captions": "blank captions",
     "lines_without_letters": "lines of concept lists left out for having no letter",
     "rare_concepts": "mined concepts left out as too rare",
@@ -74,6 +75,11 @@ def summarise(out: Store, manifest: Manifest) -> str:
     if wanted := manifest.settings.get("captions_per_object"):
         short = counts["objects_short_of_captions"]
         lines.append(f"captions: {counts['captions']:,}; objects with fewer than {wanted}: {short:,}")
+    if manifest.settings.get("questions"):
+        lines.append(
+            f"descriptions: {counts['descriptions']:,}, of {counts['objects_described']:,} objects; "
+            f"negatives: {counts['negatives']:,}"
+        )
     lines += skip_lines(
         zip(skipped["object_id"].is_null().to_pylist(), skipped["reason"].to_pylist(), strict=True)
     )

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import MANIFEST, Manifest, read_manifest
+from ovd_manifests.manifest import MANIFEST, Manifest, predates_descriptions, read_manifest
 from ovd_manifests.ownership import claims
 from ovd_manifests.ownership.claims import Claim
 from ovd_manifests.settings import as_plain
@@ -17,8 +17,8 @@ from ovd_pipeline.engine.task import Hardware, even_unit_size
 
 # Settings that shape the data are covered by the plan's fingerprints instead.
 _SHARD_KEYS = ("command", "text_encoder", "mean_prompt", "shard_images", "exif", "benchmark")
-# What runs from before there were descriptions did, though their manifests and claims do not say so.
-_UNRECORDED = {"subject": "", "questions": (), "small_crops": "full"}
+# What runs from ovdkit 0.2 did, though their manifests and claims do not say so.
+_UNRECORDED = {"subject": "", "questions": (), "merge_patches": False}
 
 
 def run_settings(spec: Spec, with_captions: bool) -> dict[str, Any]:
@@ -37,11 +37,6 @@ def as_first_run(spec: Spec, out: Store) -> Spec:
 
 def binding_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: settings[key] for key in (*_SHARD_KEYS, *CAPTION_KEYS) if key in settings}
-
-
-def predates_descriptions(settings: dict[str, Any]) -> bool:
-    """Whether these are the recorded settings of such a `captions` run. It also left out crowds."""
-    return settings.get("command") == "captions" and "questions" not in settings
 
 
 def as_before_descriptions(spec: Spec) -> Spec:
@@ -71,7 +66,7 @@ def check_same_captions(
 
 def _caption_changes(earlier: Claim, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
     """Other questions are no obstacle, since they can be asked without captioning again."""
-    free = ("questions", "small_crops") if predates_descriptions(earlier.settings) else ("questions",)
+    free = ("questions", "merge_patches") if predates_descriptions(earlier.settings) else ("questions",)
     keys = [key for key in ("command", "exif", *CAPTION_KEYS) if key not in free]
     return claims.changes_since(_spelt_out(earlier), {key: settings.get(key) for key in keys}, inputs)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ovd_manifests.captions import CAPTIONS, captions_name
 from ovd_manifests.errors import UserError
-from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, read_manifest
+from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, predates_descriptions, read_manifest
 from ovd_manifests.ownership.claims import Claim, earlier_claim, finished_manifest, stake
 from ovd_manifests.privacy import is_local_path
 from ovd_manifests.shards import LAYOUT
@@ -53,7 +53,7 @@ class Job:
             return None
         source = read_manifest(self.captions_from, "shards")
         inputs = self.inputs
-        if claims.predates_descriptions(source.settings) and source.inputs != inputs:
+        if predates_descriptions(source.settings) and source.inputs != inputs:
             inputs = make_plan(self.spec, self.with_captions, keep_crowds=False).fingerprints()
         claims.check_same_captions(source, self.settings, inputs, self.captions_from)
         return source
@@ -61,7 +61,9 @@ class Job:
     @property
     def asks_anew(self) -> bool:
         """Whether the reused captions came with other questions than this run's, or with none."""
-        return bool(self.source and self.source.settings.get("questions", []) != self.settings.get("questions", []))
+        if self.source is None:
+            return False
+        return self.source.settings.get("questions", []) != self.settings.get("questions", [])
 
     def new_claim(self, runner: Runner) -> Claim:
         spec, source = self.spec, self.source
@@ -98,7 +100,7 @@ def check_job(spec: Spec, out: Store, with_captions: bool, captions_from: Store 
     start = time.monotonic()
     spec = claims.as_first_run(spec, out)
     earlier = earlier_claim(out, "shards", LAYOUT)
-    is_old = earlier is not None and claims.predates_descriptions(earlier.settings)
+    is_old = earlier is not None and predates_descriptions(earlier.settings)
     spec = claims.as_before_descriptions(spec) if is_old else spec
     plan = make_plan(spec, with_captions, keep_crowds=not is_old)
     spec = msgspec.structs.replace(spec, benchmark=plan.benchmark)
