@@ -11,9 +11,10 @@ import transformers as hf
 from PIL import Image
 
 from ovd_corpus.hardware import choose_dtype
+from ovd_corpus.int8 import has_int8
 from ovd_manifests.errors import UserError
 from ovd_pipeline.captioning.files import captioner_folder, captioner_reference
-from ovd_pipeline.captioning.interface import Crop, Request
+from ovd_pipeline.captioning.interface import Crop, Request, Turn
 from ovd_pipeline.captioning.loading import load_captioner
 from ovd_pipeline.captioning.phrases import answer_opening
 from ovd_pipeline.captioning.pretrained import load_model
@@ -71,6 +72,19 @@ def chat_reference(folder, prompt):
     return reference
 
 
+@torch.no_grad()
+def compare_answers(captioner, requests, folder, atol=2e-4):
+    """Questions borrow the captions' room in the cache, and need more than it has."""
+    captioner.start(requests, 1, 2)
+    asked = [("What color is it?", " It is"), ("Write a long list, " * 9, ""), ("Is it old?", " It is old")]
+    turns = [Turn(crop, *each) for crop in {0, len(requests) - 1} for each in asked[crop:]]
+    expected = [
+        chat_reference(folder, turn.prompt)(requests[turn.crop]._replace(opening=turn.opening), [])
+        for turn in turns
+    ]
+    torch.testing.assert_close(captioner.ask(turns).cpu(), torch.stack(expected), atol=atol, rtol=1e-4)
+
+
 def requests_for(captioner):
     return [
         Request(captioner.prepare(picture(n)), name, answer_opening(name)) for n, name in enumerate(NAMES)
@@ -86,6 +100,8 @@ def test_smolvlm(tiny_captioner, form):
         captioner.decoder.static = True
         captioner.decoder.compile(backend="aot_eager", fullgraph=True)
     compare(captioner, requests_for(captioner), chat_reference(tiny_captioner, settings.prompt), atol=2e-3)
+    if form != "padded and compiled":
+        compare_answers(captioner, requests_for(captioner), tiny_captioner, atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +115,7 @@ def test_chat_families(tmp_path, family, kind):
     compare(
         captioner, requests_for(captioner)[: captioner.max_crops], chat_reference(tmp_path, settings.prompt)
     )
+    compare_answers(captioner, requests_for(captioner)[: captioner.max_crops], tmp_path)
 
 
 @pytest.mark.parametrize("family", ["blip", "git"])
@@ -148,18 +165,19 @@ def test_real_weights():
     assert len(captions) == 16 and sum("coffee" in text or "espresso" in text for text in captions) >= 10
 
 
-@pytest.mark.skipif(choose_dtype(CPU) != torch.bfloat16, reason="needs a processor with bfloat16")
+@pytest.mark.skipif(not has_int8(CPU), reason="needs a processor with AVX2")
 @torch.no_grad()
 def test_real_weights_in_lower_precisions():
     def first_two_steps(precision):
-        captioner, _ = load(CaptionSettings().captioner, precision=precision)
+        captioner, _ = load(CaptionSettings().captioner, precision=precision, merge_patches=False)
         pixels = captioner.prepare(Image.fromarray(skimage.data.coffee()))
         decoding = captioner.start([Request(pixels, "cup", " A cup")], 2, 2)
         words = np.array(captioner.tokenizer(" of with", add_special_tokens=False).input_ids)
         return torch.cat([decoding.restart(), decoding.step(np.array([0, 0]), words)]).float().log_softmax(-1)
 
     exact = first_two_steps("float32")
-    for precision, most in (("bfloat16", 0.01), ("auto", 0.05)):
+    limits = {"auto": 0.05} | ({"bfloat16": 0.01} if choose_dtype(CPU) == torch.bfloat16 else {})
+    for precision, most in limits.items():
         assert (exact.exp() * (exact - first_two_steps(precision))).sum(dim=1).max() < most
 
 

@@ -177,7 +177,7 @@ def test_bad_records_are_skipped_with_their_reasons(tmp_path):
     with pytest.raises(UserError, match="only 4 of 13 objects are usable; degenerate box: 3"):
         read(path)
     records, skips = read(path, "max_lost=1")
-    assert boxes(records) == [("cup", (4, 6, 20, 24)), ("cup", (0, 40, 10, 8))]
+    assert boxes(records) == [("cup", (4, 6, 20, 24)), ("cup", (0, 40, 10, 8)), ("cup", (1, 1, 5, 5))]
     assert [record.id for record in records] == ["0", "1"]
     found = reasons(skips)
     assert [found[str(n), None] for n in (2, 3, 4, 5)] == [
@@ -186,11 +186,10 @@ def test_bad_records_are_skipped_with_their_reasons(tmp_path):
         "truncated image",
         "missing image",
     ]
-    assert [found["0", key] for key in ("flat", "none", "away", "crowd", "what")] == [
+    assert [found["0", key] for key in ("flat", "none", "away", "what")] == [
         "degenerate box",
         "degenerate box",
         "box outside the image",
-        "crowd",
         "unknown class",
     ]
     assert found["0", "NaN"] == "degenerate box"

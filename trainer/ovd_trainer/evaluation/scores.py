@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ovd_manifests.manifest import json_bytes
+from ovd_manifests.manifest import json_bytes, predates_descriptions
 from ovd_manifests.ownership.results import Results
 from ovd_trainer.calibration import Calibration
 from ovd_trainer.data.shard_set import ShardSet
@@ -65,8 +65,8 @@ def _notes(scan: Scan, shards: ShardSet) -> list[str]:
         )
     if names := scan.seen_novel_classes:
         notes.append(f"Not novel: {len(names)} novel classes had training boxes, such as '{names[0]}'.")
-    if shards.manifest.benchmark in ("coco", "ov_coco") and "captioner" in shards.manifest.models:
-        notes.append("Not COCO's figures: `captions` leaves out crowds. Make these with `shards`.")
+    if shards.manifest.benchmark in ("coco", "ov_coco") and predates_descriptions(shards.manifest.settings):
+        notes.append("Not COCO's figures: ovdkit 0.2's `captions` left out crowds. Make these shards again.")
     return notes
 
 
