@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ovd_corpus.names import name_key
+from ovd_pipeline.captioning.interface import Crop
+from ovd_pipeline.captioning.local import LocalWriter
 from ovd_pipeline.captioning.phrases import (
     answer_opening,
     ends_sentence,
     is_finished,
     naming_pattern,
 )
-from ovd_pipeline.captioning.interface import Crop
-from ovd_pipeline.captioning.local import LocalWriter
 from ovd_pipeline.captioning.sampler import draw_tokens, top_k
 from ovd_pipeline.captioning.settings import CaptionSettings
 from tests.tiny_models import WORDS, tiny_tokenizer

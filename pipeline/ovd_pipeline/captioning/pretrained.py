@@ -88,6 +88,6 @@ class SharingPrompts(Pretrained):
         branches = []
         for turn, question in zip(turns, questions, strict=True):
             prompt = prompts[turn.crop]
-            shared = len(os.path.commonprefix([prompt, question[:-1]]))
+            shared = len(os.path.commonprefix([prompt, question[:-1]]))  # noqa: RUF071 (tokens)
             branches.append(Branch(turn.crop, len(prompt) - shared, question[shared:]))
         return self.decoder.read_branches(branches)

@@ -13,9 +13,9 @@ from PIL import Image
 from ovd_manifests.checksums import file_info
 from ovd_manifests.errors import UserError
 from ovd_manifests.records import ObjectRecord
+from ovd_manifests.store import Store
 from ovd_pipeline.datasets.formats.img2dataset import ArchiveReader, Places, parse_places
 from ovd_pipeline.datasets.framing import Framing
-from ovd_manifests.store import Store
 from ovd_pipeline.datasets.geometry import crop_with_margin
 from ovd_pipeline.datasets.loading import Loader
 from ovd_pipeline.datasets.plan import PlannedImage
