@@ -15,7 +15,7 @@ from PIL import Image
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
-from ovd_trainer.checkpoint import Checkpoint, saved_names
+from ovd_trainer.checkpoint import BEST, Checkpoint, saved_names
 from ovd_trainer.training.loop import train
 from tests.trainer.samples import CPU, tiny_options, tiny_recipe
 
@@ -65,6 +65,21 @@ def test_a_users_file_is_never_replaced(command, trained, clip_shards, name, min
     }.get(name, [trained, "--shards", clip_shards.url])
     assert f"own/{mine} is in the way" in command(name, *arguments, "--out", "own")
     assert contents("own") == {Path("own", mine): b"mine"}
+
+
+def test_a_checkpoint_that_the_user_named_best_is_theirs(clip_shards, tmp_path):
+    for keep_best in (False, True):
+        out = Store(tmp_path / str(keep_best))
+        assert train(tiny_recipe("steps=1", f"keep_best={keep_best}"), clip_shards, out, CPU)
+        chosen = out.read(saved_names(out)[0])
+        out.write(BEST, chosen)
+        longer = tiny_recipe("steps=2", f"keep_best={keep_best}")
+        if keep_best:
+            with pytest.raises(UserError, match=r"best\.safetensors is in the way"):
+                train(longer, clip_shards, out, CPU, clip_shards)
+        else:
+            assert train(longer, clip_shards, out, CPU)
+        assert out.read(BEST) == chosen
 
 
 def test_training_leaves_other_files_alone(shards, tmp_path):

@@ -3,8 +3,10 @@
 from PIL import Image
 from tqdm import tqdm
 
+from ovd_manifests.ownership.layout import refuse_foreign_files
+from ovd_manifests.store import Store
 from ovd_trainer.calibration import Calibration
-from ovd_trainer.checkpoint import BEST, Checkpoint, DamagedCheckpoint, Validation
+from ovd_trainer.checkpoint import BEST, Checkpoint, DamagedCheckpoint, Validation, looks_like_checkpoint
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.views import decode
 from ovd_trainer.evaluation.evaluator import Evaluator, Scan
@@ -80,6 +82,8 @@ class Validator:
     def _stored_best(self) -> Validation | None:
         """Only one that was scored on these same shards can be compared."""
         out = self.folder.out
+        if _is_users_best(out):
+            refuse_foreign_files(out, [BEST])
         try:
             stored = Checkpoint(out.address(BEST)).header.validation if out.is_file(BEST) else None
         except DamagedCheckpoint:
@@ -89,5 +93,15 @@ class Validator:
 
 def forget_best(folder: RunFolder) -> None:
     """For a run that goes on without validation, whose best is then no longer known."""
-    if folder.ranks.is_first and folder.out.is_file(BEST):
+    if folder.ranks.is_first and not _is_users_best(folder.out):
         folder.out.remove(BEST)
+
+
+def _is_users_best(out: Store) -> bool:
+    """People copy a checkpoint to this name too. Only one that validation wrote records a score."""
+    if not looks_like_checkpoint(out, BEST):
+        return out.exists(BEST)
+    try:
+        return Checkpoint(out.address(BEST)).header.validation is None
+    except DamagedCheckpoint:
+        return False
