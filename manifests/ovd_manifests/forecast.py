@@ -19,14 +19,16 @@ def check_writable(out: Store) -> None:
         probe = f".ovd-{uuid.uuid4().hex}.partial"
         out.write(probe, b"")
         out.remove(probe)
-    elif not (folder := _nearest_existing(out)).is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        return
+    folder = nearest_folder(Path(out.root))
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         raise UserError(f"cannot write {out.show()}: {folder} is not a folder that you may write to")
 
 
 def disk_line(needed: float, out: Store) -> str:
     if not out.is_local:
         return f"storage: {in_bytes(needed)}"
-    free = shutil.disk_usage(_nearest_existing(out)).free
+    free = shutil.disk_usage(nearest_folder(Path(out.root))).free
     return f"disk: {in_bytes(needed)}, of {in_bytes(free)} free" + (": TOO LITTLE" if free < needed else "")
 
 
@@ -45,5 +47,6 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:,.1f} hours"
 
 
-def _nearest_existing(out: Store) -> Path:
-    return next(path for path in (Path(out.root), *Path(out.root).parents) if path.exists())
+def nearest_folder(folder: Path) -> Path:
+    """The folder itself, or if it is not there yet, the one that it would be made in."""
+    return next(each for each in (folder, *folder.absolute().parents) if each.exists())

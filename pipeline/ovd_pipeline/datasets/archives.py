@@ -16,6 +16,7 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from ovd_manifests.errors import UserError
+from ovd_manifests.forecast import in_bytes, nearest_folder
 from ovd_manifests.privacy import cache_folder
 from ovd_manifests.store import Store
 
@@ -72,15 +73,6 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
     free = shutil.disk_usage(nearest_folder(folder)).free
     if size > free:
         raise UserError(f"{purpose} needs {in_bytes(size)} in {folder}, where {in_bytes(free)} are free")
-
-
-def nearest_folder(folder: Path) -> Path:
-    """The folder itself, or if it is not there yet, the one that it would be made in."""
-    return next(each for each in (folder, *folder.absolute().parents) if each.exists())
-
-
-def in_bytes(size: float) -> str:
-    return tqdm.format_sizeof(size, "B")
 
 
 def _is_as_large(target: Path, member: Member) -> bool:

@@ -13,9 +13,10 @@ from urllib.parse import urlsplit, urlunsplit
 from filelock import FileLock
 
 from ovd_manifests.errors import UserError
+from ovd_manifests.forecast import in_bytes, nearest_folder
 from ovd_manifests.privacy import without_secrets
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.archives import DamagedArchive, in_bytes, nearest_folder, require_space, unpack
+from ovd_pipeline.datasets.archives import DamagedArchive, require_space, unpack
 from ovd_pipeline.datasets.spec import Download, Spec
 from ovd_pipeline.datasets.transfers import RemoteFile, ask_about, fetch_file
 
