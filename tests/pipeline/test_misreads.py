@@ -194,7 +194,9 @@ def test_a_class_list_holds_only_names(tmp_path, text):
         read(files(yolo(tmp_path, LINE), {"classes.txt": text}))
 
 
-@pytest.mark.parametrize("name", ["{}.txt", "splits/{}_list.txt", "autosplit_{}.txt"])
+@pytest.mark.parametrize(
+    "name", ["{}.txt", "splits/{}_list.txt", "autosplit_{}.txt", "2007_{}.txt", "{}5k.txt"]
+)
 @pytest.mark.parametrize(("ending", "text"), [("txt", LINE), ("xml", voc())])
 def test_split_lists_count_wherever_they_lie(tmp_path, name, ending, text):
     for split, stem in (("train", "a"), ("val", "b")):
@@ -202,6 +204,35 @@ def test_split_lists_count_wherever_they_lie(tmp_path, name, ending, text):
     write(tmp_path / "classes.txt", "cup")
     found = [[each.file_name for each in read(tmp_path, split=split)[0]] for split in (None, "val")]
     assert found == [["a.jpg"], ["b.jpg"]]
+
+
+@pytest.mark.parametrize(("ending", "text"), [("txt", LINE), ("xml", voc())])
+def test_lists_that_leave_the_training_split_in_doubt(tmp_path, ending, text):
+    for stem in "abc":
+        files(tmp_path, {f"{stem}.jpg": PHOTO, f"{stem}.{ending}": text, "classes.txt": "cup"})
+    files(tmp_path, {"test_notes.txt": "Taken in May.", "all.txt": "a.jpg\nb.jpg\nc.jpg"})
+    assert len(read(tmp_path)[0]) == 3
+    write(tmp_path / "hats_val.txt", "c.jpg")
+    with pytest.raises(UserError, match="no list for training"):
+        read(tmp_path)
+    files(tmp_path, {"train_fold0.txt": "a.jpg", "train_fold1.txt": "b.jpg"})
+    with pytest.raises(UserError, match="train_fold0, train_fold1"):
+        read(tmp_path)
+    assert [each.file_name for each in read(tmp_path, split="train_fold1")[0]] == ["b.jpg"]
+
+
+def test_a_listed_path_that_is_absent_is_not_its_namesake_in_training(tmp_path):
+    files(tmp_path, {"day/a.jpg": PHOTO, "day/a.xml": voc(), "train.txt": "C:/mine/day/a.jpg"})
+    write(tmp_path / "val.txt", "C:/mine/night/a.jpg")
+    assert rounded(tmp_path) == CUP
+    with pytest.raises(UserError, match=r"night/a\.jpg', which is not there.*train\.txt"):
+        read(tmp_path, split="val")
+
+
+def test_a_file_of_no_known_split_does_not_prefer_the_training_images(tmp_path):
+    files(tmp_path, {"images/train/0.jpg": PHOTO, "images/unseen/0.jpg": PHOTO, "held.json": coco(1)})
+    with pytest.raises(UserError, match="ambiguous"):
+        read(tmp_path / "held.json")
 
 
 def test_a_folder_of_two_formats_is_not_read_by_half(tmp_path):

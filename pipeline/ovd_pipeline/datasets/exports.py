@@ -9,6 +9,7 @@ from ovd_manifests.images import is_image_name
 from ovd_manifests.store import Store
 from ovd_manifests.walking import walk
 from ovd_pipeline.datasets.archives import is_archive, unpacked_export
+from ovd_pipeline.datasets.formats.split_lists import stem_of
 from ovd_pipeline.datasets.formats.telling import PER_IMAGE, Format, format_of, formats_among
 from ovd_pipeline.datasets.formats.yolo_config import is_class_list, is_yolo_yaml, outside_folders, yolo_root
 from ovd_pipeline.datasets.splits import choose_split, coco_split, listing, split_in
@@ -87,7 +88,7 @@ def _in_folder(root: str, kind: Format | None, split: str | None) -> Export:
                 _refuse_mixed_formats(root, best, found, list(sizes))
             return _per_image(root, best, list(sizes))
         return _one_file(root, best, found[best] + empty, split)
-    if kind in (None, "yolo") and (yolo := _yolo_without_config(root, list(sizes), folders, split)):
+    if kind in (None, "yolo") and (yolo := _yolo_without_config(root, list(sizes), split)):
         return yolo
     raise UserError(_why_nothing(root, sizes))
 
@@ -122,14 +123,10 @@ def _one_file(root: str, kind: Format, names: list[str], split: str | None) -> E
 
 def _refuse_mixed_formats(root: str, kind: Format, found: dict[Format, list[str]], names: list[str]) -> None:
     """labelImg saves each image in whichever format is chosen at the time."""
-
-    def stem(name: str) -> str:
-        return posixpath.splitext(posixpath.basename(name))[0]
-
-    unlabelled = set(map(stem, filter(is_image_name, names))) - set(map(stem, found[kind]))
+    unlabelled = set(map(stem_of, filter(is_image_name, names))) - set(map(stem_of, found[kind]))
     others = [name for each in PER_IMAGE for name in found.get(each, ())]
     for name in (*others, *(name for name in names if name.endswith(".txt"))):
-        if stem(name) in unlabelled and Store(root).read(name).strip():
+        if stem_of(name) in unlabelled and Store(root).read(name).strip():
             raise UserError(
                 f"{root} mixes formats: {found[kind][0]} is '{kind}', and another image has only {name}. "
                 "Save them alike, or read one kind with --set format=NAME"
@@ -148,7 +145,7 @@ def _per_image(root: str, kind: Format, names: list[str]) -> Export:
     return Export(kind, root, [f"{root}/JPEGImages", f"{root}/images", root])
 
 
-def _yolo_without_config(root: str, names: list[str], folders: list[str], split: str | None) -> Export | None:
+def _yolo_without_config(root: str, names: list[str], split: str | None) -> Export | None:
     """With its data.yaml further down, or with only a list of classes, or with only label files."""
     configs = [name for name in names if name.endswith((".yaml", ".yml")) and is_yolo_yaml(f"{root}/{name}")]
     configs = configs or [name for name in names if name.endswith(".data")]

@@ -103,7 +103,8 @@ class ImageFinder:
                 continue
             if parent and parent not in path_parts(self.stores[found.folder].path(found.name)):
                 continue
-            own_folders = [part for part in picture_key(found.name)[: -len(ending)] if not split_in(part)]
+            folders = picture_key(found.name)[: -len(ending)]
+            own_folders = [part for part in folders if standard_split(split_in(part)) not in splits]
             rank = not own_folders, found.name.lower().endswith(extension)
             ranked.setdefault(rank, []).append(found)
         return ranked[max(ranked)] if ranked else []

@@ -9,7 +9,6 @@ from ovd_manifests.errors import UserError
 
 T = TypeVar("T")
 SPLITS = ("train", "val", "test")
-_LIST_WORDS = ("list", "set", "split", "autosplit", "files", "ids", "images")
 _ALIASES = {
     "training": "train",
     "testing": "test",
@@ -27,12 +26,6 @@ def split_in(path: str) -> str:
     """The last word of a path that names a split, as it is spelt: `train` in `obj_train_data/cam1`."""
     words = re.split(r"[\W_]+", path)
     return next((word for word in reversed(words) if standard_split(word) in SPLITS), "")
-
-
-def is_split_list(stem: str) -> bool:
-    """Whether a text file's name says that it lists a split: `val`, `trainval`, `train_list`."""
-    words = [word for word in re.split(r"[\W_]+", stem.lower()) if word not in _LIST_WORDS]
-    return len(words) == 1 and standard_split(words[0]) in (*SPLITS, "trainval")
 
 
 def choose_split(available: Collection[str], wanted: str | None, where: str) -> str:

@@ -13,6 +13,7 @@ from ovd_manifests.skipped import Skip
 from ovd_pipeline.datasets.geometry import Point, enclose_ellipse, enclose_points, scale_box
 from ovd_pipeline.datasets.source import (
     EARLIER_ANNOTATION,
+    NO_BOX,
     NOT_A_REGION,
     Id,
     Source,
@@ -144,6 +145,8 @@ def _box(region: _Result, where: str) -> Box | None:
         raise UserError(f"{where} is on one of several images; a Label Studio task must name one")
     if value.points:
         return scale_box(enclose_points(value.points), 0.01, 0.01)
+    if any(region.value.get(key, 0) is None for key in ("x", "y", "width", "height")):
+        return NO_BOX
     if value.x is None or value.y is None:
         return None
     if value.rotation and not (region.original_width and region.original_height):

@@ -2,17 +2,20 @@
 
 import posixpath
 import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.images import is_image_name
 from ovd_manifests.records import ImageRecord
 from ovd_manifests.store import Store
-from ovd_pipeline.datasets.image_files import MISSING, ImageFile, ImageFinder, path_parts
+from ovd_pipeline.datasets.formats.split_lists import find_split_lists, stem_of
+from ovd_pipeline.datasets.image_files import MISSING, ImageFile, ImageFinder, path_parts, picture_key
 from ovd_pipeline.datasets.source import FindFile, read_lines
-from ovd_pipeline.datasets.splits import choose_by_folder, choose_split, is_split_list, listing, split_in
+from ovd_pipeline.datasets.splits import choose_by_folder, choose_split, listing, split_in
 
 _CLASS_FLAG = re.compile(r"\s+-?[01]$")  # in a class's list: whether the image shows that class
+_OTHER_VOC_TASKS = {"layout", "action", "segmentation"}
 
 
 class Split(NamedTuple):
@@ -23,10 +26,10 @@ class Split(NamedTuple):
 
 def choose_files(store: Store, names: list[str], every_name: list[str], wanted: str | None) -> Split:
     """By the dataset's lists if it has any, and otherwise by the names of its folders."""
-    if lists := _split_lists(every_name):
+    texts = [name for name in every_name if name.lower().endswith(".txt")]
+    if lists := _voc_lists(texts) or _other_lists(store, texts, names, wanted):
         split = choose_split(lists, wanted, store.url)
-        files = _listed_files(store, _by_id(names), lists[split])
-        return Split(split, files, listing(lists[split]))
+        return Split(split, _listed_files(store, _by_id(names), lists, split), listing(lists[split]))
     by_folder: dict[str, list[str]] = {}
     for name in names:
         by_folder.setdefault(posixpath.dirname(name), []).append(name)
@@ -63,16 +66,16 @@ def _by_id(names: list[str]) -> dict[str, str]:
     return {posixpath.splitext(name[len(shared) :].lstrip("/"))[0]: name for name in names}
 
 
-def _split_lists(names: list[str]) -> dict[str, list[str]]:
-    """The text files that define each split."""
-    texts = {name: posixpath.basename(name)[:-4] for name in names if name.lower().endswith(".txt")}
-    main = {name: stem for name, stem in texts.items() if path_parts(name)[-3:-1] == ("imagesets", "main")}
-    lists = main or {
-        name: stem
-        for name, stem in texts.items()
-        if is_split_list(stem)
-        and not {"layout", "action", "segmentation"} & set(path_parts(name))  # VOC's other tasks
-    }
+def _other_lists(
+    store: Store, texts: list[str], names: list[str], wanted: str | None
+) -> dict[str, list[str]]:
+    texts = [name for name in texts if _OTHER_VOC_TASKS.isdisjoint(path_parts(name))]
+    return find_split_lists(texts, store.read, set(map(stem_of, names)), wanted, store.url)
+
+
+def _voc_lists(texts: list[str]) -> dict[str, list[str]]:
+    """The files in `ImageSets/Main` that define each split."""
+    lists = {name: stem_of(name) for name in texts if path_parts(name)[-3:-1] == ("imagesets", "main")}
     stems = set(lists.values())
     splits: dict[str, list[str]] = {}
     for name, stem in lists.items():
@@ -87,28 +90,67 @@ def _split_of_list(stem: str, stems: set[str]) -> str:
     return split if split and split not in stems else stem
 
 
-def _listed_files(store: Store, files: dict[str, str], lists: list[str]) -> dict[str, str]:
-    by_ending: dict[tuple[str, ...], list[str]] = {}
-    for image_id, name in files.items():
-        parts = path_parts(posixpath.splitext(name)[0])
-        for start in range(len(parts)):
-            by_ending.setdefault(parts[start:], []).append(image_id)
+def _listed_files(
+    store: Store, files: dict[str, str], lists: dict[str, list[str]], split: str
+) -> dict[str, str]:
+    """A file that is reached by a line's ending alone must not be another split's."""
+    index = _Index(files)
 
-    def resolve(line: str, where: str) -> str:
-        # A line is an id or a path, alone or followed by a flag or by its annotation's path.
+    def lines_of(splits: Iterable[str]) -> Iterator[tuple[str, str]]:
+        return (
+            (name, line)
+            for each in splits
+            for name in lists[each]
+            for line in read_lines(store.address(name))
+        )
+
+    def refusal(name: str, line: str, problem: str) -> UserError:
+        return UserError(f"{store.show(name)} lists '{line}', which {problem}")
+
+    chosen: dict[str, str] = {}
+    by_ending: dict[str, tuple[str, str]] = {}  # the list and line that led to each of those ids
+    for name, line in lines_of([split]):
+        ids = index.ids_for(line)
+        if len(ids) != 1:
+            problem = f"could be {listing(files[each] for each in ids)}" if ids else "has no annotation file"
+            raise refusal(name, line, problem)
+        chosen[ids[0]] = files[ids[0]]
+        if _folder_of(line) not in ("", _folder_of(files[ids[0]])):
+            by_ending[ids[0]] = name, line
+    if not chosen:
+        raise UserError(f"{store.show(lists[split][0])} is empty, so its split has no images")
+    for other, its_line in lines_of(lists.keys() - {split} if by_ending else ()):
+        for image_id in by_ending.keys() & index.ids_for(its_line):
+            name, line = by_ending[image_id]
+            if _folder_of(its_line) != _folder_of(line):
+                raise refusal(name, line, f"is not there; {files[image_id]} is '{its_line}' of {other}")
+    return chosen
+
+
+def _folder_of(line: str) -> str:
+    """The last folder in a path that tells pictures apart: not `images` or `Annotations`."""
+    return "".join(picture_key(line)[-2:-1])
+
+
+class _Index:
+    """Finds the annotation files that a list's line may mean."""
+
+    def __init__(self, files: dict[str, str]) -> None:
+        self.files = files
+        self.by_ending: dict[tuple[str, ...], list[str]] = {}
+        for image_id, name in files.items():
+            parts = path_parts(posixpath.splitext(name)[0])
+            for start in range(len(parts)):
+                self.by_ending.setdefault(parts[start:], []).append(image_id)
+
+    def ids_for(self, line: str) -> list[str]:
+        """A line is an id or a path, alone or followed by a flag or by its annotation's path."""
         for text in (line, _CLASS_FLAG.sub("", line), line.split()[0], line.split()[-1]):
-            if text in files:
-                return text
+            if text in self.files:
+                return [text]
             has_extension = is_image_name(text) or text.lower().endswith((".xml", ".json"))
             parts = path_parts(posixpath.splitext(text)[0] if has_extension else text)
-            ids = next((by_ending[parts[n:]] for n in range(len(parts)) if parts[n:] in by_ending), [])
-            if len(ids) > 1:
-                raise UserError(f"{where} lists '{line}', which could be {listing(files[i] for i in ids)}")
-            if ids:
-                return ids[0]
-        raise UserError(f"{where} lists '{line}', which has no annotation file")
-
-    ids = [resolve(line, store.show(name)) for name in lists for line in read_lines(store.address(name))]
-    if not ids:
-        raise UserError(f"{store.show(lists[0])} is empty, so its split has no images")
-    return {image_id: files[image_id] for image_id in ids}
+            for start in range(len(parts)):
+                if parts[start:] in self.by_ending:
+                    return self.by_ending[parts[start:]]
+        return []

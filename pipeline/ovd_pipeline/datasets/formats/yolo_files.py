@@ -49,6 +49,9 @@ class YoloFiles:
         start, stop = (bisect_left(self.images, folder + mark) for mark in "/0")  # "0" sorts just after "/"
         return self.images[start:stop]
 
+    def read(self, path: str) -> bytes:
+        return Store(self.address(path)).read("")
+
     def text(self, path: str) -> str:
         return read_text(self.address(path))
 
@@ -63,7 +66,7 @@ class YoloFiles:
 
     def box_lines(self, path: str) -> Iterator[int]:
         """The numbers of the lines that hold a box, in a file that may be any text."""
-        lines = Store(self.address(path)).read("").splitlines()
+        lines = self.read(path).splitlines()
         return (number for number, line in enumerate(lines, 1) if _BOX_LINE.fullmatch(line))
 
     def _gather(self) -> None:

@@ -5,17 +5,11 @@ from typing import NamedTuple
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.images import is_image_name
+from ovd_pipeline.datasets.formats.split_lists import find_split_lists, stem_of
 from ovd_pipeline.datasets.formats.yolo_config import Config
 from ovd_pipeline.datasets.formats.yolo_files import YoloFiles
 from ovd_pipeline.datasets.image_files import path_parts, shared_ending
-from ovd_pipeline.datasets.splits import (
-    choose_by_folder,
-    choose_split,
-    is_split_list,
-    listing,
-    split_in,
-    standard_split,
-)
+from ovd_pipeline.datasets.splits import choose_by_folder, choose_split, listing
 
 EXACT = 1000  # the likeness of a path that is there as written
 
@@ -29,7 +23,7 @@ class Claim(NamedTuple):
 
 def split_images(files: YoloFiles, config: Config, wanted: str | None, where: str) -> tuple[list[str], str]:
     """The images' paths, and what defined them. Listed images that are absent are among them."""
-    definitions = config.splits or _lists(files)
+    definitions = config.splits or _lists(files, wanted, where)
     if not definitions:
         return _by_folder(files, wanted)
     split, places = choose_split(definitions, wanted, where), _Places(files, config.base)
@@ -42,9 +36,8 @@ def split_images(files: YoloFiles, config: Config, wanted: str | None, where: st
         for entry in entries if other != split else ():
             _refuse_crossing(members, places.members(entry) or {}, other, where)
     named_in = f"{posixpath.basename(where)}: " if config.splits else ""
-    return list(members), named_in + listing(
-        posixpath.basename(e) if e[0] == "/" else e for e in definitions[split]
-    )
+    entries = [posixpath.basename(entry) if entry.startswith("/") else entry for entry in definitions[split]]
+    return list(members), named_in + listing(entries)
 
 
 def _refuse_crossing(members: dict[str, Claim], others: dict[str, Claim], other: str, where: str) -> None:
@@ -58,14 +51,11 @@ def _refuse_crossing(members: dict[str, Claim], others: dict[str, Claim], other:
             )
 
 
-def _lists(files: YoloFiles) -> dict[str, list[str]]:
+def _lists(files: YoloFiles, wanted: str | None, where: str) -> dict[str, list[str]]:
     """Darknet's train.txt, and the like."""
-    lists: dict[str, list[str]] = {}
-    for path in files.spare_labels():
-        stem = posixpath.basename(path)[:-4]
-        if is_split_list(stem) and not any(files.box_lines(path)):
-            lists.setdefault(standard_split(split_in(stem) or stem), []).append(files.name(path))
-    return lists
+    texts = [path for path in files.spare_labels() if not any(files.box_lines(path))]
+    lists = find_split_lists(texts, files.read, set(map(stem_of, files.images)), wanted, where)
+    return {split: list(map(files.name, paths)) for split, paths in lists.items()}
 
 
 def _by_folder(files: YoloFiles, wanted: str | None) -> tuple[list[str], str]:
@@ -98,7 +88,9 @@ class _Places:
     def members(self, entry: str) -> dict[str, Claim] | None:
         """The images in a folder or a list, or the one that is named. None if nothing is there."""
         written = posixpath.join(self.base, entry)
-        place, claim = self._find(written, [self.files.root], entry)
+        place, claim = self._find(written, [self.files.root])
+        if place is None and not entry.strip("./"):  # the dataset's own folder, wherever `path` says it was
+            place = self.files.root
         if place is None:
             return None
         if place not in self.files.places:
@@ -114,7 +106,7 @@ class _Places:
                 members[image or f"{self.files.root}/{line.lstrip('./')}"] = claim
         return members
 
-    def _find(self, written: str, starts: list[str], short: str = "") -> tuple[str | None, Claim]:
+    def _find(self, written: str, starts: list[str]) -> tuple[str | None, Claim]:
         """As written from each start, and otherwise by the longest ending that is here."""
         for start in starts:
             if place := self._existing(posixpath.normpath(posixpath.join(start, written))):
@@ -124,9 +116,8 @@ class _Places:
             for root in (*starts, *self.roots):
                 if place := self._existing("/".join([root, *parts[first:]])):
                     return place, Claim(written, shared_ending(written, place))
-        is_root = short.strip("./") == "" if short else False
         for root in self.roots:
-            if is_root or shared_ending(written, root):
+            if shared_ending(written, root):
                 return root, Claim(written, shared_ending(written, root))
         return None, Claim(written, 0)
 
