@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lemminflect import getAllLemmas
 from textblob.en import lexicon, parser
 
-from ovd_corpus.word_lists import imagenet_synsets
+from ovd_corpus.word_lists import object_names
 
 MAX_LETTERS = 40
 _PLURAL_AS_IT_IS = frozenset(
@@ -95,17 +95,21 @@ def _is_known(text: str) -> bool:
     return text in lexicon
 
 
+def is_word(text: str) -> bool:
+    return _is_known(text) or bool(getAllLemmas(text))
+
+
+def is_only_adjective(text: str) -> bool:
+    word = look_up(text)
+    return word.role in (ADJECTIVE, PARTICIPLE) and not word.singular
+
+
 def common_noun(text: str) -> str:
     """The singular of a word that is usually a noun, and not a name or a guess; otherwise blank."""
     word = look_up(text)
     is_listed = "NOUN" in getAllLemmas(text) or text in object_names()
     is_usual = word.role is NOUN or (word.role is VERB and word.singular == text)
     return word.singular if is_listed and is_usual else ""
-
-
-@cache
-def object_names() -> frozenset[str]:
-    return frozenset(name for names in imagenet_synsets() for name in names)
 
 
 @cache

@@ -20,10 +20,10 @@ from ovd_corpus.dictionary import (
     Role,
     Word,
     look_up,
-    object_names,
     object_pairs,
 )
 from ovd_corpus.names import concept_name
+from ovd_corpus.word_lists import object_names
 
 MAX_WORDS = 3  # a longer run of nouns keeps its last ones
 _TOKEN = re.compile(r"'s\b|\w+(?:-\w+|'(?!s\b)\w+)*|[^\w\s]")

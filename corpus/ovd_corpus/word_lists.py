@@ -22,6 +22,11 @@ def imagenet_synsets() -> list[list[str]]:
     ]
 
 
+@cache
+def object_names() -> frozenset[str]:
+    return frozenset(name for names in imagenet_synsets() for name in names)
+
+
 def clip_words() -> list[str]:
     """The words that are one token for CLIP, roughly from the commonest on the web to the rarest."""
     text = gzip.decompress((package_folder("open_clip") / "bpe_simple_vocab_16e6.txt.gz").read_bytes())

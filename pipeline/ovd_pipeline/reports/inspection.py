@@ -13,9 +13,10 @@ from ovd_manifests.ownership.layout import Layout
 from ovd_manifests.ownership.results import Results
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.loading import Loaded, Loader, prefetch
-from ovd_pipeline.datasets.plan import make_plan
+from ovd_pipeline.datasets.plan import Plan, make_plan
 from ovd_pipeline.datasets.spec import Spec
 from ovd_pipeline.reports.summary import note_lines, skip_lines
+from ovd_pipeline.reports.unclear_names import name_advice
 
 IMAGES_OPENED = 200
 PREVIEWS = 8
@@ -54,12 +55,25 @@ def inspect_dataset(spec: Spec, out: Store) -> str:
         *([f"split defined by: {plan.split_from}"] if plan.split_from else []),
         f"planned: {len(plan.files):,} images, {plan.objects:,} objects, {len(plan.classes):,} classes",
         "commonest: " + ", ".join(f"{name} {count:,}" for name, count in used.most_common(15)),
+        *_advice_on_names(spec, plan, used),
         f"images opened: {len(numbers):,}",
         *skip_lines((skip.object_id is None, skip.reason) for skip in skips),
         *note_lines(counts),
         f"pictures with boxes: {len(previews)}, in {out.show()}",
     ]
     return "\n  ".join([f"{spec.annotations} ({spec.format})", *lines])
+
+
+def _advice_on_names(spec: Spec, plan: Plan, used: Counter[str]) -> list[str]:
+    """Commonest class first. A benchmark's names are not the user's to change."""
+    if plan.benchmark or spec.downloads or spec.has_image_captions or spec.format == "visual_genome":
+        return []
+    lines = name_advice(sorted(plan.classes, key=lambda each: -used[each.name]))
+    if not spec.subject:
+        lines.append(
+            "if a name has two meanings, as 'pawn' has, give the pictures' topic: --set subject=TOPIC"
+        )
+    return lines
 
 
 def _is_released_preview(out: Store, name: str) -> bool:
