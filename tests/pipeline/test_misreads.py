@@ -344,3 +344,9 @@ def test_archives_that_are_cut_or_reach_outside_are_refused(tmp_path):
         read(path)
     with pytest.raises(UserError, match="cut short"):
         read(write(path, path.read_bytes()[:-30]))
+
+
+def test_a_file_name_that_is_not_utf8_is_named(tmp_path):
+    files(yolo(tmp_path, LINE), {"caf\udce9.jpg": PHOTO, "caf\udce9.txt": LINE})
+    with pytest.raises(UserError, match=r"caf\\xe9\.jpg.*not UTF-8"):
+        read(tmp_path)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -54,7 +55,12 @@ class Plan:
         return PlannedImage(number, _RECORD.decode(self.records[number]), self.files[number])
 
     def add(self, record: ImageRecord, file: ImageFile) -> None:
-        self.records.append(msgspec.json.encode(record))
+        try:
+            self.records.append(msgspec.json.encode(record))
+            file.name.encode()
+        except UnicodeEncodeError:
+            name = os.fsencode(file.name).decode(errors="backslashreplace")
+            raise UserError(f"the name of the file {name} is not UTF-8: rename it") from None
         self.files.append(file)
         crowds = sum(item.crowd for item in record.objects) if self.with_captions else 0
         self.first_objects.append(self.objects + len(record.objects) - crowds)

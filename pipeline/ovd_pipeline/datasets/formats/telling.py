@@ -17,7 +17,7 @@ _SIGNS: list[tuple[str, Format, bytes]] = [  # the first that fits counts
     (".xml", "cvat", rb"<annotations[\s>]"),
     (".xml", "voc", rb"<annotation[\s>]"),
     (".json", "labelme", rb'"imagePath"|"shapes"\s*:\s*\['),
-    (".json", "label_studio", rb'(?s)\A[^[{]*\[.*"(result|predictions|original_width|annotation_id)"'),
+    (".json", "label_studio", rb'(?s)\A[^[{]*\[.*"(result|predictions|original_width|annotation_id)"\s*:'),
     (".json", "coco", rb'(?s)\A[^[{]*\{.*("(images|annotations)"\s*:\s*\[|"bbox"|"supercategory")'),
 ]
 

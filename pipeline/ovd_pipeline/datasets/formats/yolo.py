@@ -15,7 +15,6 @@ from ovd_manifests.skipped import Skip
 from ovd_manifests.store import Store
 from ovd_pipeline.datasets.formats.yolo_config import (
     Classes,
-    is_class_list,
     read_class_list,
     read_config,
     yolo_root,
@@ -71,7 +70,7 @@ class _ClassLists:
         self.files = files
         self.lists: dict[str, Classes] = {}  # by folder
         given = Store(path).root
-        for each in sorted(filter(is_class_list, files.places), key=lambda p: (p != given, p.count("/"), p)):
+        for each in sorted(files.class_lists(), key=lambda p: (p != given, p.count("/"), p)):
             folder, classes = posixpath.dirname(each), read_class_list(files.address(each))
             if declared and folder == files.root:
                 continue

@@ -55,6 +55,9 @@ class YoloFiles:
     def text(self, path: str) -> str:
         return read_text(self.address(path))
 
+    def class_lists(self) -> set[str]:
+        return set(filter(is_class_list, self.places)) - set(self.labels.values())
+
     def spare_labels(self) -> list[str]:
         """Text files that belong to no image."""
         paired = set(self.labels.values())
@@ -93,8 +96,12 @@ class YoloFiles:
 
     def _pair_by_convention(self) -> None:
         for path in filter(is_image_name, self.places):
-            if (label := self._usual_label(path)) and not is_class_list(label):
+            label = self._usual_label(path)
+            if label and (not is_class_list(label) or self._holds_only_boxes(label)):  # of a labels.jpg
                 self.labels[path] = label
+
+    def _holds_only_boxes(self, path: str) -> bool:
+        return all(_BOX_LINE.fullmatch(line) for line in self.read(path).strip().splitlines())
 
     def _pair_by_ending(self) -> None:
         """Other label files find their images as names in annotations do, unless their folders are taken."""
