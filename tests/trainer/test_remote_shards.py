@@ -1,9 +1,12 @@
-"""Shards on S3, behind a loopback proxy that drops connections."""
+"""Shards on a web server, and on S3 behind a loopback proxy that drops connections."""
 
+import shutil
 import threading
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import fsspec
@@ -14,7 +17,7 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
 from ovd_trainer.checkpoint import Checkpoint
 from ovd_trainer.training.loop import train
-from tests.trainer.samples import CPU, paint, random_records, tiny_recipe, write_shards
+from tests.trainer.samples import CPU, paint, random_records, tiny_options, tiny_recipe, write_shards
 
 REQUEST = 20_000  # bytes that are read ahead
 PADDING = bytes(BLOCK // 2)  # after each image, so that a shard has several blocks
@@ -75,3 +78,27 @@ def test_training_through_dropped_connections_equals_training_from_disk(remote, 
         assert train(tiny_recipe("steps=1"), source, Store(tmp_path / name), CPU)
     weights, expected = (Checkpoint(tmp_path / name).tensors("model") for name in ("remote", "local"))
     assert proxy.cuts == 0 and all(weights[name].equal(expected[name]) for name in expected)
+
+
+def test_a_run_holds_no_password_signature_or_local_path(command, clip_shards, capsys, monkeypatch):
+    served = Path("served")
+    shutil.copytree(clip_shards.url, served / "shards")
+    assert train(tiny_recipe("steps=1"), clip_shards, Store(served / "first"), CPU)
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "log_message", lambda *_: None)
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://me:SECRET@127.0.0.1:{server.server_port}"
+        for steps in (1, 2):  # it resumes with a fresh signature
+            shards = f"{url}/shards?sig=SECRET{steps}"
+            init = f"{url}/first/checkpoints/step-00000001.safetensors?sig=SECRET{steps}"
+            inputs = ["--shards", shards, "--val-shards", shards, "--init", init]
+            assert command("train", "demo", *inputs, *tiny_options(f"steps={steps}")) == 0
+        assert command("evaluate", init, "--shards", shards) == 0
+        refusal = command("train", "demo", *inputs, *tiny_options("seed=5"))
+        server.shutdown()
+    assert "belongs to a different run" in refusal
+    assert "SECRET" not in refusal + "".join(capsys.readouterr())
+    files = [path for folder in (Path("out"), served / "first") for path in folder.rglob("*.*")]
+    written = b"".join(bytes(path) + path.read_bytes() for path in files if path.is_file())
+    assert b"step-00000002" in written and b"SECRET" not in written
+    assert Path(clip_shards.url).parent.as_posix().encode() not in written
