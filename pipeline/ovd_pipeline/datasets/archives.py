@@ -49,8 +49,8 @@ def unpacked_export(path: str) -> str:
     return str(folder)
 
 
-def unpack(file: BinaryIO, folder: Path, where: str) -> int:
-    """Write the files that are not there yet, each whole or not at all, and return how many it holds."""
+def unpack(file: BinaryIO, folder: Path, where: str) -> None:
+    """Write the files that are not there yet, each whole or not at all."""
     with _members(file, where) as members:
         targets = {folder / member.name: member for member in members}
         for target, member in targets.items():
@@ -66,7 +66,6 @@ def unpack(file: BinaryIO, folder: Path, where: str) -> int:
             with source, unfinished.open("wb") as output:
                 shutil.copyfileobj(source, output)
             unfinished.rename(target)
-    return len(targets)
 
 
 def require_space(folder: Path, size: int, purpose: str) -> None:

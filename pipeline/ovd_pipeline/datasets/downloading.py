@@ -66,7 +66,8 @@ def download_datasets(
         (archive.folder / WORK).mkdir(parents=True, exist_ok=True)
         with FileLock(archive.work_file("lock")):  # datasets share archives, and may be fetched at once
             if again or not archive.is_unpacked():
-                yield f"{archive.name}: {_install(archive, remote):,} files are in {archive.folder}"
+                _install(archive, remote)
+                yield f"{archive.name} is unpacked into {archive.folder}"
 
 
 def _archives(specs: Sequence[Spec], mirror: str | None) -> list[Archive]:
@@ -129,7 +130,7 @@ def _space_needed(wanted: dict[Archive, RemoteFile | None]) -> dict[Path, int]:
     return {folder: size + largest[folder] for folder, size in files.items()}
 
 
-def _install(archive: Archive, remote: RemoteFile | None) -> int:
+def _install(archive: Archive, remote: RemoteFile | None) -> None:
     whole, unpacking = archive.work_file("whole"), archive.work_file("unpacking")
     if remote and not whole.exists():
         _fetch(archive, remote).rename(whole)
@@ -137,7 +138,7 @@ def _install(archive: Archive, remote: RemoteFile | None) -> int:
     unpacking.touch()
     try:
         with path.open("rb") as file:
-            count = unpack(file, archive.folder, str(archive.users_copy))
+            unpack(file, archive.folder, str(archive.users_copy))
     except DamagedArchive as error:
         advice = "Rerun to fetch it afresh." if path == whole else "Remove it, and rerun."
         whole.unlink(missing_ok=True)
@@ -146,7 +147,6 @@ def _install(archive: Archive, remote: RemoteFile | None) -> int:
     unpacking.unlink()
     if not archive.gives.exists():
         raise UserError(f"{archive.url} was unpacked, but did not hold {archive.gives}")
-    return count
 
 
 def _fetch(archive: Archive, remote: RemoteFile) -> Path:
