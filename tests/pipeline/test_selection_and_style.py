@@ -16,6 +16,7 @@ from ovd_pipeline.captioning.interface import Request
 from ovd_pipeline.captioning.selection import choose_captions, word_pushes
 from ovd_pipeline.captioning.style_model import load_style_model
 from ovd_pipeline.datasets.geometry import crop_with_margin
+from ovd_pipeline.jobs.captioner import processes
 from ovd_pipeline.jobs.captioner.job import embed_and_train
 from ovd_pipeline.jobs.captioner.settings import StyleSettings
 from ovd_pipeline.jobs.captioner.vg_phrases import read_vg_phrases
@@ -132,6 +133,18 @@ def test_it_learns_from_the_image_and_leaves_the_benchmark_out(trained, data, se
     assert "intact" in verify_output(Store(out))
     runner = InlineRunner()
     assert embed_and_train(settings, str(data), [], Store(out), runner) == manifest and not runner.ran
+
+
+def test_two_processes_share_each_batch_and_learn_as_one_does(trained, data, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "process_count", lambda: 2)
+    embed_and_train(settings, str(data), [], Store(tmp_path), InlineRunner())
+    alone, shared = (
+        json.loads((out / "style_captioner.json").read_text())["held_out_loss"]
+        for out in (trained[0], tmp_path)
+    )
+    assert shared["before"] == pytest.approx(alone["before"], rel=0.01)
+    assert shared["after"] == pytest.approx(alone["after"], abs=0.05)
+    assert "intact" in verify_output(Store(tmp_path))
 
 
 def test_a_damaged_captioner_is_not_called_complete(trained, data, settings, tmp_path):

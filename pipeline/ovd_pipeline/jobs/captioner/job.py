@@ -8,11 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
-import numpy as np
-import pyarrow as pa
 
 from ovd_corpus.clip_files import clip_reference
-from ovd_manifests.arrays import join_arrays, read_array, read_table
+from ovd_manifests.arrays import join_arrays
 from ovd_manifests.errors import UserError
 from ovd_manifests.hub import model_folder, model_revision
 from ovd_manifests.manifest import MANIFEST, Manifest, ModelRef, damaged_files, read_manifest
@@ -109,10 +107,11 @@ def _example_stage(ledger: Ledger, excluded: set[str], hardware: Hardware) -> St
 def _train(
     ledger: Ledger, receipts: list[Receipt], crops: int, language_model: Path, settings: StyleSettings
 ) -> None:
-    from ovd_pipeline.captioning.style_model import save_style_model
-    from ovd_pipeline.jobs.captioner.training import fit
+    from ovd_pipeline.jobs.captioner.processes import run_on_each_gpu
+    from ovd_pipeline.jobs.captioner.training import TrainingFiles, train_and_save
 
-    out, joined = ledger.out, ledger.scratch("embeddings.npy")
+    out = ledger.out
+    joined = ledger.scratch("embeddings.npy")
     parts = {
         min(receipt.files).removesuffix(".npy"): receipt.counts["crops"]
         for receipt in receipts
@@ -120,14 +119,12 @@ def _train(
     }
     if not out.exists(joined):
         join_arrays(out, [f"{part}.npy" for part in parts], joined, crops)
-    tables, first = [], 0
-    for part, count in parts.items():
-        table = read_table(out, f"{part}.parquet")
-        tables.append(table.set_column(0, "crop", pa.array(np.add(table["crop"].to_numpy(), first))))
-        first += count
-    examples = pa.concat_tables(tables).combine_chunks()
-    work = Path(out.path(ledger.scratch("checkpoints")))
-    model, tokenizer, losses = fit(read_array(out, joined), examples, language_model, settings, work)
-    save_style_model(
-        Path(out.root), model, tokenizer, ledger.claim.models["image_encoder"].shareable(), losses
+    files = TrainingFiles(
+        embeddings=Path(out.path(joined)),
+        tables={Path(out.path(f"{part}.parquet")): count for part, count in parts.items()},
+        language_model=language_model,
+        checkpoints=Path(out.path(ledger.scratch("checkpoints"))),
+        out=Path(out.root),
     )
+    encoder = ledger.claim.models["image_encoder"].shareable()
+    run_on_each_gpu(partial(train_and_save, files, encoder, settings))

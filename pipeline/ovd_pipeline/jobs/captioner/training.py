@@ -4,20 +4,36 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
 
-from ovd_corpus.hardware import choose_dtype, default_device
+from ovd_corpus.hardware import default_device, fastest_dtype
 from ovd_manifests.errors import UserError
-from ovd_pipeline.captioning.style_model import IGNORED, StyleModel, style_phrase, training_text
+from ovd_manifests.manifest import ModelRef
+from ovd_pipeline.captioning.style_model import (
+    IGNORED,
+    StyleModel,
+    save_style_model,
+    style_phrase,
+    training_text,
+)
 from ovd_pipeline.jobs.captioner.settings import StyleSettings
 
 MAX_HELD_OUT = 5000
+
+
+class TrainingFiles(NamedTuple):
+    embeddings: Path
+    tables: dict[Path, int]  # of examples, each with its number of crops
+    language_model: Path
+    checkpoints: Path
+    out: Path
 
 
 @dataclass
@@ -79,10 +95,12 @@ def split_examples(
     return training, held_out
 
 
-def fit(
-    embeddings: np.ndarray, table: pa.Table, language_model: Path, settings: StyleSettings, work: Path
-) -> tuple[StyleModel, Any, dict[str, float]]:
-    """The model, its tokenizer and its held-out losses. Continues from a checkpoint in `work`."""
+def train_and_save(files: TrainingFiles, image_encoder: ModelRef, settings: StyleSettings) -> None:
+    """Every process runs this. It continues from a checkpoint, if there is one."""
+    embeddings = np.load(files.embeddings, mmap_mode="r")  # so that the processes share one copy
+    table = _read_examples(files.tables)
+    language_model = files.language_model
+    work = files.checkpoints
     set_seed(settings.seed)
     training, held_out = split_examples(embeddings, table, settings)
     sample = torch.from_numpy(embeddings[:: max(1, len(embeddings) // 10_000)].astype(np.float32))
@@ -100,7 +118,19 @@ def fit(
     losses["images_shuffled"] = trainer.evaluate(held_out)["eval_loss"]
     if not math.isfinite(losses["after"]):
         raise UserError("training diverged: use another --out, and lower --set learning_rate")
-    return model, tokenizer, losses
+    if trainer.is_world_process_zero():
+        save_style_model(files.out, model, tokenizer, image_encoder, losses)
+
+
+def _read_examples(tables: dict[Path, int]) -> pa.Table:
+    """As one table, whose crops are numbered throughout."""
+    parts = []
+    first = 0
+    for path, crops in tables.items():
+        table = pq.ParquetFile(path).read()
+        parts.append(table.set_column(0, "crop", pa.array(np.add(table["crop"].to_numpy(), first))))
+        first += crops
+    return pa.concat_tables(parts).combine_chunks()
 
 
 class _Trainer(Trainer):
@@ -110,7 +140,11 @@ class _Trainer(Trainer):
 
 
 def _arguments(settings: StyleSettings, work: Path) -> TrainingArguments:
-    devices, on_gpu = max(1, torch.cuda.device_count()), torch.cuda.is_available()
+    is_joined = torch.distributed.is_initialized()
+    devices = torch.distributed.get_world_size() if is_joined else 1
+    device = default_device()
+    on_gpu = device.type == "cuda"
+    dtype = fastest_dtype(device) if device.type != "mps" else torch.float32
     accumulation = math.ceil(settings.batch / (settings.device_batch * devices))
     return TrainingArguments(
         output_dir=str(work),
@@ -122,7 +156,10 @@ def _arguments(settings: StyleSettings, work: Path) -> TrainingArguments:
         lr_scheduler_type="cosine",
         warmup_steps=min(0.5, settings.warmup_epochs / settings.epochs),  # below 1, a share of all steps
         weight_decay=0.01,
-        bf16=choose_dtype(default_device()) == torch.bfloat16,
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
+        ddp_backend=torch.distributed.get_backend() if is_joined else None,
+        ddp_find_unused_parameters=False,
         use_cpu=not on_gpu,
         dataloader_num_workers=4 if on_gpu else 0,
         dataloader_pin_memory=on_gpu,
