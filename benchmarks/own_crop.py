@@ -25,6 +25,10 @@ class Item(NamedTuple):
     path: Path
     box: tuple[float, float, float, float]
 
+    @property
+    def area(self) -> float:
+        return self.box[2] * self.box[3]
+
     def crop(self, margin: float = 0.2) -> Image.Image:
         return crop_with_margin(Image.open(self.path).convert("RGB"), self.box, margin)
 

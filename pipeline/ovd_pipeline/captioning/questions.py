@@ -77,38 +77,37 @@ MATERIALS = [
     *("wooden/wood", "metal/steel/stainless/iron/aluminum/brass", "plastic", "glass", "leather"),
     *("ceramic/porcelain", "paper/cardboard", "fabric/cloth/cotton/wool", "stone/concrete/brick"),
 ]
-# docs/descriptions.md has how often these agree with people, and the kinds of question that failed.
-QUESTIONS = (
-    Question(
-        ask="What color is the {name}?",
-        answer="The {name} is",
-        choices=COLOURS,
-        alike=[["gray", "silver"]],
-        never=["people"],
-    ),
-    Question(
-        ask="What material is the {name} made of?",
-        answer="The {name} is made of",
-        choices=MATERIALS,
-        never=["people", "animals", "food"],
-        sure=0.7,
-        unlikely=0.005,
-    ),
-    Question(
-        ask="What color is the {name}'s shirt?",
-        answer="The shirt is",
-        choices=COLOURS[:-1],
-        phrase="{name} wearing {choice}",
-        only=["people"],
-        sure=0.7,
-        min_side=64,
-    ),
-    Question(
-        ask="What is the {name} doing?",
-        answer="The {name} is",
-        choices=["standing", "sitting/seated", "lying/laying"],
-        only=["people", "animals"],
-        sure=0.8,
-        min_side=64,
-    ),
+COLOUR = Question(
+    ask="What color is the {name}?",
+    answer="The {name} is",
+    choices=COLOURS,
+    alike=[["gray", "silver"]],
+    never=["people"],
 )
+MATERIAL = Question(
+    ask="What material is the {name} made of?",
+    answer="The {name} is made of",
+    choices=MATERIALS,
+    never=["people", "animals", "food"],
+    sure=0.7,
+    unlikely=0.005,
+)
+CLOTHES = Question(
+    ask="What color is the {name}'s shirt?",
+    answer="The shirt is",
+    choices=COLOURS[:-1],
+    phrase="{name} wearing {choice}",
+    only=["people"],
+    sure=0.7,
+    min_side=64,
+)
+POSTURE = Question(
+    ask="What is the {name} doing?",
+    answer="The {name} is",
+    choices=["standing", "sitting/seated", "lying/laying"],
+    only=["people", "animals"],
+    sure=0.8,
+    min_side=64,
+)
+# docs/captions.md has how often these agree with people, and the kinds of question that failed.
+QUESTIONS = (COLOUR, MATERIAL, CLOTHES, POSTURE)
