@@ -16,7 +16,6 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import gguf
 import torch
-from joblib import cpu_count
 
 from benchmarks.own_crop import Item
 from ovd_pipeline.captioning.phrases import answer_opening
@@ -100,19 +99,45 @@ def write_vision_model(plain: Pretrained, path: Path, kind: Kind) -> None:
 
 
 @contextmanager
+def running(plain: Pretrained, kind: str, slots: int, *options: str) -> Iterator[str]:
+    """The address of a server on loopback, with weights of this GGUF type."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address = f"http://127.0.0.1:{port}"
+    with TemporaryDirectory() as folder:
+        write_language_model(plain, Path(folder, "text.gguf"), Kind[kind])
+        write_vision_model(plain, Path(folder, "vision.gguf"), Kind[kind])
+        Path(folder, "chat.jinja").write_text(plain.processor.chat_template)
+        command = (
+            f"{SERVER} -m text.gguf --mmproj vision.gguf --chat-template-file chat.jinja --offline "
+            f"--host 127.0.0.1 --port {port} -t {torch.get_num_threads()} -np {slots} -c {128 * slots} "
+            "--kv-unified --cache-ram 0 --no-warmup --log-disable"
+        )
+        with subprocess.Popen([*command.split(), *options], cwd=folder) as server:
+            try:
+                while server.poll() is None:
+                    time.sleep(0.5)
+                    with suppress(OSError):  # until it has loaded
+                        _ask(f"{address}/health")
+                        break
+                yield address
+            finally:
+                server.kill()
+
+
+def _ask(url: str, request: dict | None = None) -> dict:
+    body = request and json.dumps(request).encode()
+    sent = Request(url, body, {"Content-Type": "application/json"})
+    return json.load(build_opener(ProxyHandler({})).open(sent))
+
+
+@contextmanager
 def served(
     plain: Pretrained, barred: list[int], kind: str
 ) -> Iterator[Callable[[list[Item]], list[list[str]]]]:
-    """A function that captions items through a server on loopback, with weights of this GGUF type."""
+    """A function that captions items through the server's own interface, which is its fastest."""
     settings = CaptionSettings()
     side = plain.model.config.vision_config.image_size
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-
-    def ask(path: str, request: dict | None = None) -> dict:
-        body = request and json.dumps(request).encode()
-        sent = Request(f"http://127.0.0.1:{port}/{path}", body, {"Content-Type": "application/json"})
-        return json.load(build_opener(ProxyHandler({})).open(sent))
 
     def caption(item: Item) -> list[str]:
         item.crop().resize((side, side)).save(picture := io.BytesIO(), "BMP")
@@ -128,23 +153,9 @@ def served(
             "logit_bias": [[token, False] for token in barred],
             "samplers": ["top_k", "temperature", "top_p"],
         } | {name: getattr(settings, name) for name in ("temperature", "top_k", "top_p")}
-        return [f"{item.name}{answer['content']}." for answer in ask("completion", request)]
+        return [f"{item.name}{answer['content']}." for answer in _ask(f"{address}/completion", request)]
 
-    with TemporaryDirectory() as folder, ThreadPoolExecutor(CROPS_AT_ONCE) as clients:
-        write_language_model(plain, Path(folder, "text.gguf"), Kind[kind])
-        write_vision_model(plain, Path(folder, "vision.gguf"), Kind[kind])
-        slots = CROPS_AT_ONCE * settings.captions_per_object
-        options = (
-            f"-m text.gguf --mmproj vision.gguf --offline --host 127.0.0.1 --port {port} -t {cpu_count()} "
-        )
-        options += f"-np {slots} -c {128 * slots} --kv-unified --cache-ram 0 --no-warmup --log-disable"
-        with subprocess.Popen([SERVER, *options.split()], cwd=folder) as server:
-            try:
-                marker = None
-                while marker is None and server.poll() is None:
-                    time.sleep(0.5)
-                    with suppress(OSError):  # until it has loaded
-                        marker = ask("props")["media_marker"]
-                yield lambda items: list(clients.map(caption, items))
-            finally:
-                server.kill()
+    slots = CROPS_AT_ONCE * settings.captions_per_object
+    with running(plain, kind, slots) as address, ThreadPoolExecutor(CROPS_AT_ONCE) as clients:
+        marker = _ask(f"{address}/props")["media_marker"]
+        yield lambda items: list(clients.map(caption, items))

@@ -16,6 +16,10 @@ STYLE_CONFIG = "style_captioner.json"
 MODEL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "model*.safetensors", "projection.safetensors")
 
 
+def is_served(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
 def plugin_parts(name: str) -> tuple[Path, str] | None:
     """The source file and class that `path/to/file.py:Class` or `module:Class` means."""
     match = re.fullmatch(r"(.+\.py|[\w.]+):(\w+)", name)
@@ -40,6 +44,12 @@ def captioner_folder(name: str, revision: str | None = None) -> Path:
 
 def captioner_reference(name: str) -> ModelRef:
     """What outputs record about their captioner. Fetches its files if they are not cached."""
+    if is_served(name):
+        from ovd_pipeline.captioning.server import Server  # requests is slow to import
+
+        server = Server(name)
+        server.check_continues()
+        return ModelRef(name, server.model_name)
     if plugin := plugin_parts(name):
         source, class_name = plugin
         return ModelRef(f"{source}:{class_name}", hashlib.sha256(source.read_bytes()).hexdigest())

@@ -10,6 +10,7 @@ from ovd_manifests.ownership import claims
 from ovd_manifests.ownership.claims import Claim
 from ovd_manifests.settings import as_plain
 from ovd_manifests.store import Store
+from ovd_pipeline.captioning.files import is_served
 from ovd_pipeline.captioning.settings import CAPTION_KEYS, CaptionSettings
 from ovd_pipeline.datasets.plan import Plan
 from ovd_pipeline.datasets.spec import Spec
@@ -54,7 +55,7 @@ def check_same_run(out: Store, earlier: Claim, settings: dict[str, Any], inputs:
     advice = claims.START_AGAIN
     if out.exists(MANIFEST) and "captioner" in settings and not _caption_changes(earlier, settings, inputs):
         advice = f"To reuse its captions, add: --out NEW --captions-from {out.show()}"
-    claims.check_same_run(out, _spelt_out(earlier), binding_settings(settings), inputs, advice)
+    claims.check_same_run(out, _comparable(earlier, settings), binding_settings(settings), inputs, advice)
 
 
 def check_same_captions(
@@ -68,19 +69,27 @@ def _caption_changes(earlier: Claim, settings: dict[str, Any], inputs: dict[str,
     """Other questions are no obstacle, since they can be asked without captioning again."""
     free = ("questions", "merge_patches") if predates_descriptions(earlier.settings) else ("questions",)
     keys = [key for key in ("command", "exif", *CAPTION_KEYS) if key not in free]
-    return claims.changes_since(_spelt_out(earlier), {key: settings.get(key) for key in keys}, inputs)
+    return claims.changes_since(
+        _comparable(earlier, settings), {key: settings.get(key) for key in keys}, inputs
+    )
 
 
-def _spelt_out(earlier: Claim) -> Claim:
-    if not predates_descriptions(earlier.settings):
-        return earlier
-    return msgspec.structs.replace(earlier, settings=as_plain(_UNRECORDED) | earlier.settings)
+def _comparable(earlier: Claim, settings: dict[str, Any]) -> Claim:
+    """A server may move between runs. `fetch_model` checks that its model is the same."""
+    before = dict(earlier.settings)
+    if predates_descriptions(before):
+        before |= as_plain(_UNRECORDED)
+    if is_served(before.get("captioner", "")) and is_served(settings.get("captioner", "")):
+        before["captioner"] = settings["captioner"]
+    return msgspec.structs.replace(earlier, settings=before)
 
 
 def choose_units(spec: Spec, plan: Plan, with_captions: bool, hardware: Hardware) -> dict[str, int]:
     """Sizes that take about a minute at most. They depend on the hardware, but not on --workers."""
     scale = 512 if hardware.gpus else hardware.threads
     most = (16 if spec.select == "none" else 8) * scale
+    if is_served(spec.captioner):
+        most = max(16 * hardware.threads, 8 * spec.server_requests)
     objects = spec.unit_objects or even_unit_size(plan.objects, most, hardware.workers, least=4)
     shard_objects = min(8192, 128 * scale) if with_captions and not spec.shard_images else 0
     classes = min(8192, 512 * scale) // (8 if spec.mean_prompt else 1)

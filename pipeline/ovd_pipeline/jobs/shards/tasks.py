@@ -7,9 +7,10 @@ from itertools import pairwise
 import numpy as np
 
 from ovd_manifests.classes import ClassRecord
+from ovd_pipeline.captioning.files import is_served
 from ovd_pipeline.datasets.plan import Plan
 from ovd_pipeline.engine.ledger import Ledger
-from ovd_pipeline.engine.resources import ONE_CORE
+from ovd_pipeline.engine.resources import ONE_CORE, Needs
 from ovd_pipeline.engine.task import Task, build_stage, unit_sizes
 from ovd_pipeline.jobs.shards.context import Context
 
@@ -41,9 +42,9 @@ def _archive_task(context: Context, plan: Plan) -> tuple[Task, Callable[[int], r
 def caption_task(context: Context) -> Task:
     sizes = unit_sizes(int(context.images.first_objects[-1]), context.unit_objects)
     build = partial(build_stage, "ovd_pipeline.jobs.shards.stages.captions", "CaptionStage", context)
-    return Task(
-        "captions", "objects", sizes, build, context.ledger, partial(context.probe, context.images_to_caption)
-    )
+    probe = partial(context.probe, context.images_to_caption)
+    has_model = context.spec.selects or not is_served(context.spec.captioner)
+    return Task("captions", "objects", sizes, build, context.ledger, probe, Needs(gpu=has_model))
 
 
 def shard_task(context: Context) -> Task:

@@ -13,9 +13,11 @@ from ovd_corpus.fast_paths import FastPaths
 from ovd_manifests.captions import CaptionRow, captions_bytes, captions_name, read_captions
 from ovd_manifests.errors import UserError
 from ovd_pipeline.captioning.caption_rules import samples_per_round
-from ovd_pipeline.captioning.interface import Crop, Texts
+from ovd_pipeline.captioning.files import is_served
+from ovd_pipeline.captioning.interface import Crop, Texts, Writer
 from ovd_pipeline.captioning.loading import load_writer
 from ovd_pipeline.captioning.local import LocalWriter
+from ovd_pipeline.captioning.served import ServedWriter
 from ovd_pipeline.datasets.loading import prefetch
 from ovd_pipeline.datasets.plan import PlannedImage
 from ovd_pipeline.engine.devices import worker_device
@@ -42,7 +44,12 @@ class CaptionStage:
         spec, device = context.spec, worker_device(hardware)
         if context.to_describe:
             spec = msgspec.structs.replace(spec, captions_per_object=0)
-        self.writer = load_writer(context.ledger.claim.models["captioner"], spec, device, self.fast_paths)
+        model = context.ledger.claim.models["captioner"]
+        self.writer: Writer
+        if is_served(spec.captioner):
+            self.writer = ServedWriter(model, spec, spec.server_requests, spec.server_samples)
+        else:
+            self.writer = load_writer(model, spec, device, self.fast_paths)
         if not (context.spec.captions_per_object or self.writer.answers_questions):
             raise UserError(
                 f"captioner '{spec.captioner}' answers no questions, so it gives no descriptions: "
@@ -56,6 +63,8 @@ class CaptionStage:
             self.selector = ClipSelector(context, rules, device)
         samples = SAMPLES_ON_A_GPU if hardware.gpus else SAMPLES_ON_A_THREAD * min(4, hardware.threads)
         self.batch_size = spec.batch_objects or max(1, samples // max(24, samples_per_round(spec)))
+        if is_served(spec.captioner):
+            self.batch_size = max(self.batch_size, 4 * spec.server_requests)
 
     def __call__(self, unit: int) -> Receipt:
         rows: list[CaptionRow] = []
