@@ -9,6 +9,7 @@ import pytest
 
 PROGRAM = """
 import signal, time
+from torch.distributed.distributed_c10d import _get_default_store
 from ovd_trainer.distributed import join_ranks
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -37,9 +38,10 @@ def run_two_ranks(waiting, failing=1, **variables):
     return outputs
 
 
-# Sleeping stands for waiting inside NCCL, which no closed connection interrupts.
+# NCCL first waits for a key in the store, and later in calls that no closed connection interrupts.
 @pytest.mark.parametrize(
-    ("waiting", "failing"), [("time.sleep(3600)", 1), ("time.sleep(3600)", 0), ("ranks.gather(int)", 1)]
+    ("waiting", "failing"),
+    [("_get_default_store().get('never')", 1), ("time.sleep(3600)", 0), ("ranks.gather(int)", 1)],
 )
 def test_one_ranks_error_ends_the_other(waiting, failing):
     outputs = run_two_ranks(waiting, failing)

@@ -77,7 +77,7 @@ def join_ranks() -> Iterator[Ranks]:
         return
     shared, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
     store = dist.PrefixStore(f"ovdkit-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
-    with _ending_together(store, rank):
+    with _ending_together(store.clone(), rank):  # a connection is blocked for as long as one call waits
         ranks = Ranks(_own_device(), rank, size)
         _wait_for_all(store, size)
         _check_gloo(store, rank, size)
@@ -104,7 +104,6 @@ def _own_device() -> torch.device:
 
 
 def _wait_for_all(store: dist.Store, size: int) -> None:
-    """By asking again and again, since the store's own `wait` would keep the watching thread from it."""
     store.add(_ARRIVED, 1)
     deadline = time.monotonic() + ARRIVAL_SECONDS
     while (arrived := store.add(_ARRIVED, 0)) < size:
