@@ -10,8 +10,10 @@ from torch import nn
 from transformers import AttentionInterface
 from transformers.activations import GELUTanh
 
-HEAD_BY_HEAD, ROUGH = "ovdkit_head_by_head", "ovdkit_rough"
-BITS_OF_ONE, BITS_PER_E = 0x3F80, 128 / math.log(2)  # of bfloat16
+HEAD_BY_HEAD = "ovdkit_head_by_head"
+ROUGH = "ovdkit_rough"
+BITS_OF_ONE = 0x3F80  # of bfloat16
+BITS_PER_E = 128 / math.log(2)  # how much those bits grow when a value is multiplied by e
 MAX_SCORE = 70  # so that sums stay finite. The default captioner reaches 45
 
 

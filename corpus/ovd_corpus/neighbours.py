@@ -78,5 +78,6 @@ def nearest(queries: np.ndarray, vectors: np.ndarray, k: int) -> tuple[np.ndarra
         block = queries[start : start + step].astype(np.float32, copy=False) @ vectors.T
         top = block.argmax(axis=1)[:, None] if k == 1 else np.argpartition(block, -k, axis=1)[:, -k:]
         top = np.take_along_axis(top, np.argsort(-np.take_along_axis(block, top, 1), kind="stable"), 1)
-        rows[start : start + step], products[start : start + step] = top, np.take_along_axis(block, top, 1)
+        rows[start : start + step] = top
+        products[start : start + step] = np.take_along_axis(block, top, 1)
     return rows, products

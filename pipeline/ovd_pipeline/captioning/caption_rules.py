@@ -48,7 +48,8 @@ class Collection:
 
     def next_round(self) -> int:
         """Begin a round, and give the number of samples to draw in it: none when the crop is done."""
-        settings, most = self.settings, samples_per_round(self.settings)
+        settings = self.settings
+        most = samples_per_round(self.settings)
         self.rounds += 1
         self.room = max(0, settings.captions_per_object - len(self.captions))
         if not self.room or self.rounds > settings.max_rounds:

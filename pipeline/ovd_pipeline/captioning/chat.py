@@ -31,7 +31,8 @@ class ChatCaptioner(SharingPrompts):
     def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:
         self.requests = requests
         arguments = [self._language_model_arguments(request) for request in requests]
-        prompts, positions = [each["inputs_embeds"][0] for each in arguments], None
+        prompts = [each["inputs_embeds"][0] for each in arguments]
+        positions = None
         if arguments[0].get("position_ids") is not None:  # Qwen-VL numbers image tokens along three axes
             positions = torch.cat([each["position_ids"][..., 0, :] for each in arguments], dim=-1)
         return self.decoder.start(prompts, rows, steps, positions)

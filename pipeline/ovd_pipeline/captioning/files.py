@@ -63,7 +63,8 @@ def captioner_reference(name: str) -> ModelRef:
 
 def _why_unusable(folder: Path) -> str | None:
     config = json.loads((folder / "config.json").read_bytes())
-    kind, classes = config.get("model_type"), " ".join(config.get("architectures") or ())
+    kind = config.get("model_type")
+    classes = " ".join(config.get("architectures") or ())
     if kind in SMOLVLM or (kind in PLAIN and re.search("ForConditionalGeneration|ForCausalLM", classes)):
         return None
     if "vision_config" not in config or "ForConditionalGeneration" not in classes:

@@ -50,7 +50,8 @@ def encode_merging(layers: Any, states: Tensor, counts: dict[int, int]) -> Tenso
 
 def _pair_up(features: Tensor, may_move: Tensor, count: int) -> Tensor:
     """Each row's number among `count` rows, once the movers with the closest matches have joined them."""
-    movers, stayers = may_move.nonzero()[:, 0], (~may_move).nonzero()[:, 0]
+    movers = may_move.nonzero()[:, 0]
+    stayers = (~may_move).nonzero()[:, 0]
     features = normalize(features.float(), dim=1)
     likeness, matches = (features[movers] @ features[stayers].T).max(dim=1)
     moved = likeness.topk(len(features) - count).indices

@@ -34,7 +34,9 @@ class Pretrained:
     max_crops: int | None = None
 
     def __init__(self, model: Any, processor: Any, prompt: str) -> None:
-        self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
+        self.model = model
+        self.processor = processor
+        self.tokenizer = processor.tokenizer
         ends = model.generation_config.eos_token_id, self.tokenizer.eos_token_id, self.tokenizer.sep_token_id
         self.end_tokens: Sequence[int] = [
             int(token) for each in ends if each is not None for token in np.ravel(each)

@@ -42,7 +42,8 @@ class Question(Settings, frozen=True, kw_only=True):
 
     def suits(self, name: str) -> bool:
         """Not if the name gives the answer: nothing is gained by "white black pawn" or "orange orange"."""
-        labels, words = labels_of(name), " {} ".format(" ".join(re.findall(r"\w+", name.casefold())))
+        labels = labels_of(name)
+        words = " {} ".format(" ".join(re.findall(r"\w+", name.casefold())))
         if self.only and labels.isdisjoint(map(str.casefold, self.only)):
             return False
         is_answered = any(f" {spelling} " in words for spelling in self.spellings())

@@ -23,7 +23,9 @@ def choose_captions(texts: np.ndarray, contrast: np.ndarray, count: int) -> list
     fit = texts @ contrast
     fit = fit / max(fit.std(), 1e-9)
     departures = unit(texts - texts.mean(axis=0))  # a crop's captions are all alike; compare how they differ
-    likeness, repetition, chosen = departures @ departures.T, np.zeros(len(texts)), []
+    likeness = departures @ departures.T
+    repetition = np.zeros(len(texts))
+    chosen = []
     for _ in range(min(count, len(texts))):
         chosen.append(int(np.argmax(fit - VARIETY * repetition)))
         fit[chosen[-1]] = -np.inf

@@ -19,14 +19,16 @@ class CopiedCache:
     def __init__(self, prompt_output: Any, forward: Callable[..., Any], length: int | None = None) -> None:
         """The prompt's `length` is for models that cannot tell a token's position from their cache."""
         self.length = length
-        self.forward, self.first_logits = forward, prompt_output.logits[:, -1]
+        self.forward = forward
+        self.first_logits = prompt_output.logits[:, -1]
         # transformers' versions name the cache differently, each the same in outputs and arguments.
         self.keyword, self.prompt_cache = next(
             item for item in prompt_output.items() if isinstance(item[1], Cache)
         )
 
     def restart(self) -> torch.Tensor:
-        self.cache, self.depth = copy.deepcopy(self.prompt_cache), 0
+        self.cache = copy.deepcopy(self.prompt_cache)
+        self.depth = 0
         return self.first_logits
 
     def step(self, parents: np.ndarray, tokens: np.ndarray) -> torch.Tensor:
@@ -61,7 +63,8 @@ class Plain(Pretrained):
     max_crops: int | None = 1
 
     def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:
-        tokens, pixels = self.plain_tokens(requests[0]), self.inputs_for(requests[0]).pixel_values
+        tokens = self.plain_tokens(requests[0])
+        pixels = self.inputs_for(requests[0]).pixel_values
         output = self.model(input_ids=tokens, pixel_values=pixels, use_cache=True)
         return CopiedCache(output, self._continue_git, tokens.shape[1])
 

@@ -18,11 +18,9 @@ class StyleCaptioner:
 
     def __init__(self, folder: Path, style: str, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.tokenizer, clip = load_style_model(folder)
-        self.images, self.device, self.phrase = (
-            ImageEncoder(clip.name, clip.revision, device),
-            device,
-            style_phrase(style),
-        )
+        self.images = ImageEncoder(clip.name, clip.revision, device)
+        self.device = device
+        self.phrase = style_phrase(style)
         self.end_tokens: Sequence[int] = [self.tokenizer.eos_token_id]
         language_model = self.model.to(device).language_model.to(dtype)
         self.decoder = SharedPromptDecoder(language_model.base_model, language_model.get_output_embeddings())

@@ -31,7 +31,8 @@ class Projection(nn.Module):
 
     def __init__(self, mean: torch.Tensor, std: torch.Tensor, width: int) -> None:
         super().__init__()
-        self.mean, self.std = nn.Buffer(mean), nn.Buffer(std)
+        self.mean = nn.Buffer(mean)
+        self.std = nn.Buffer(std)
         self.linear = nn.Linear(len(mean), width)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,8 @@ from ovd_pipeline.captioning.settings import CaptionSettings
 
 class TokenRules:
     def __init__(self, tokenizer: Any, end_tokens: Sequence[int], settings: CaptionSettings) -> None:
-        self._tokenizer, self.size = tokenizer.backend_tokenizer, len(tokenizer)
+        self._tokenizer = tokenizer.backend_tokenizer
+        self.size = len(tokenizer)
         # Decoded after a word, since some tokenizers drop the space that a text begins with.
         self._anchor = tokenizer("a", add_special_tokens=False).input_ids
         self._anchor_length = len(self._tokenizer.decode(self._anchor))

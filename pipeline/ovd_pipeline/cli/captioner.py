@@ -34,7 +34,8 @@ def train_captioner(
     from ovd_pipeline.jobs.captioner.settings import StyleSettings
     from ovd_pipeline.reports.summary import summarise_captioner
 
-    settings, store = resolve(StyleSettings, {"limit": limit}, overrides, "train-captioner"), Store(out)
+    settings = resolve(StyleSettings, {"limit": limit}, overrides, "train-captioner")
+    store = Store(out)
     with Runner(address, workers, nodes=nodes) as runner:
         manifest = job.embed_and_train(
             settings, data, captions_from or [], store, runner, before_training=runner.close

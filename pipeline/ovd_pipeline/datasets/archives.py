@@ -115,7 +115,8 @@ def _tar_members(tar: tarfile.TarFile, where: str) -> Iterator[Member]:
 
 
 def _checked(members: Iterator[Member], archive_size: int, where: str) -> list[Member]:
-    checked, total = [], 0
+    checked = []
+    total = 0
     for member in members:
         path = PurePosixPath(member.name.replace("\\", "/"))
         if path.is_absolute() or ".." in path.parts or not path.parts:

@@ -131,7 +131,8 @@ def _space_needed(wanted: dict[Archive, RemoteFile | None]) -> dict[Path, int]:
 
 
 def _install(archive: Archive, remote: RemoteFile | None) -> None:
-    whole, unpacking = archive.work_file("whole"), archive.work_file("unpacking")
+    whole = archive.work_file("whole")
+    unpacking = archive.work_file("unpacking")
     if remote and not whole.exists():
         _fetch(archive, remote).rename(whole)
     path = whole if whole.exists() else archive.users_copy

@@ -172,7 +172,8 @@ def _why_nothing(root: str, sizes: dict[str, int]) -> str:
 
 
 def _image_folders(path: str) -> list[str]:
-    folder, split = posixpath.dirname(path), coco_split(path)
+    folder = posixpath.dirname(path)
+    split = coco_split(path)
     root = posixpath.dirname(folder) if posixpath.basename(folder).lower() == "annotations" else folder
     by_split = [f"{root}/{split}", f"{root}/images/{split}"] if split else []
     return [*by_split, root, f"{root}/images"]

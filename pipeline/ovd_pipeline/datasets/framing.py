@@ -34,7 +34,8 @@ def exif_evidence(header: Header, record: ImageRecord) -> Evidence:
     if header.orientation not in QUARTER_TURNS or header.size[0] == header.size[1]:
         return Evidence("auto")
     frame = declared_size(record) or header.size
-    fits, fits_swapped = fit(record.objects, frame), fit(record.objects, frame[::-1])
+    fits = fit(record.objects, frame)
+    fits_swapped = fit(record.objects, frame[::-1])
     if fits != fits_swapped:
         is_as_stored = _is_wide(frame if fits else frame[::-1]) == _is_wide(header.size)
         return Evidence("ignore" if is_as_stored else "apply", is_firm=True)

@@ -69,7 +69,9 @@ def crop_with_margin(image: Image.Image, box: Box, margin: float) -> Image.Image
 def overlapping_pairs(boxes: list[Box], threshold: float) -> list[tuple[int, int]]:
     """Each (later, earlier) pair of boxes whose intersection over union reaches the threshold."""
     left, top, width, height = np.array(boxes).T
-    right, bottom, area = left + width, top + height, width * height
+    right = left + width
+    bottom = top + height
+    area = width * height
     pairs = []
     for start in range(0, len(boxes), 256):  # in blocks, to bound memory
         rows = np.s_[start : start + 256, None]

@@ -83,7 +83,8 @@ class ImageFinder:
 
     def _by_ending(self, name: str, split: str) -> list[_Found]:
         """The files that share the longest ending with the name. Several mean that it is ambiguous."""
-        key, parts = picture_key(name), path_parts(name)
+        key = picture_key(name)
+        parts = path_parts(name)
         if not key or key[-1] not in self._by_stem:
             return []
         parent = parts[-2] if len(parts) > 1 and parts[-2] in self._folder_names else ""

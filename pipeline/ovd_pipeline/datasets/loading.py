@@ -42,13 +42,15 @@ class Loaded(NamedTuple):
 
 class Loader:
     def __init__(self, spec: Spec, with_captions: bool, framing: Framing) -> None:
-        self.spec, self.framing = spec, framing
+        self.spec = spec
+        self.framing = framing
         self.folders = [Store(folder) for folder in spec.images]
         self.min_side = 1.0 if with_captions else 1e-6  # evaluation needs even the smallest boxes
         self.archives = ArchiveReader(Store(spec.annotations)) if spec.format == "webdataset" else None
 
     def load(self, planned: PlannedImage, crashers: frozenset[int] = frozenset()) -> Loaded:
-        record, counts = planned.record, Counter[str]()
+        record = planned.record
+        counts = Counter[str]()
         try:
             if planned.number in crashers:
                 raise ImageError("image crashes its decoder")
@@ -67,7 +69,8 @@ class Loader:
             counts["size_mismatches"] += bool(record.width) and (record.width, record.height) != pixels.size
         record.width, record.height = pixels.size
 
-        kept, skips = [], []
+        kept = []
+        skips = []
         for item in record.objects:
             if drawn_size:
                 _resize_object(item, drawn_size, pixels.size)
@@ -85,7 +88,8 @@ class Loader:
     def _read(self, planned: PlannedImage) -> bytes:
         if self.archives:
             return self.archives.read(planned.file.name, planned.record.id)
-        folder, name = self.folders[planned.file.folder], planned.file.name
+        folder = self.folders[planned.file.folder]
+        name = planned.file.name
         if self.spec.format == "labelme" and name.lower().endswith(".json"):
             return embedded_image(folder.address(name))
         return folder.read(name)

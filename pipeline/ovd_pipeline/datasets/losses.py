@@ -24,7 +24,8 @@ def require_images(spec: Spec, skips: Sequence[Skip], found: int, finder: ImageF
     wanted = len(absent) + found
     # In a handful of images, one or two missing files are no sign of a wrong folder.
     if len(absent) > spec.max_missing * wanted and (len(absent) >= 5 or 2 * len(absent) > wanted):
-        first, example = absent[-1], finder.example()
+        first = absent[-1]
+        example = finder.example()
         folders = list(dict.fromkeys(store.url for store in finder.stores if store.exists()))
         lines = [
             f"{len(absent):,} of {wanted:,} images were not found.",

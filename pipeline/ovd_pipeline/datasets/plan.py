@@ -68,7 +68,9 @@ class Plan:
     def revise(self, reason_to_skip: Callable[[PlannedImage], str | None]) -> None:
         """Keep only the images for which there is no reason to skip them. The function may change them."""
         before = replace(self)
-        self.records, self.files, self.first_objects = [], [], [0]
+        self.records = []
+        self.files = []
+        self.first_objects = [0]
         for image in map(before.image, range(len(before.files))):
             if reason := reason_to_skip(image):
                 self.skips += skip_image(image.record, reason)
@@ -91,7 +93,8 @@ class Plan:
 
     def shard_starts(self, max_images: int, max_objects: int) -> list[int]:
         """The first image of each shard, and then the number of images. A limit of 0 is none."""
-        starts, size = [0], 0
+        starts = [0]
+        size = 0
         for number, file in enumerate(self.files):
             objects = self.first_objects[number + 1] - self.first_objects[starts[-1]]
             is_full = number - starts[-1] >= max_images or 0 < max_objects < objects
@@ -169,7 +172,8 @@ def _keep_images_with_concepts(spec: Spec, plan: Plan) -> None:
             f"no noun is frequent enough in the captions of {spec.annotations}: "
             "check that it has English captions, or lower --set frequency_above"
         )
-    plan.classes, rows = [ClassRecord(name, name, name) for name in names], iter(concepts)
+    plan.classes = [ClassRecord(name, name, name) for name in names]
+    rows = iter(concepts)
 
     def give_concepts(image: PlannedImage) -> str | None:
         image.record.concepts = next(rows)

@@ -19,7 +19,8 @@ MAX_OBJECTS_PER_IMAGE = 20_000
 
 class Selector:
     def __init__(self, spec: Spec, source_classes: list[ClassRecord] | None, keep_crowds: bool) -> None:
-        self.spec, self.keep_crowds = spec, keep_crowds
+        self.spec = spec
+        self.keep_crowds = keep_crowds
         self.classes: list[ClassRecord] = []
         self.skips: list[Skip] = []
         self._filters: dict[str, NameFilter] = {}
@@ -68,7 +69,8 @@ class Selector:
             rows[:] = [fate for row in rows if isinstance(fate := self._fates[row], int)]
 
     def _read_held_out(self) -> None:
-        spec, base_names = self.spec, list[str]()
+        spec = self.spec
+        base_names = list[str]()
         if spec.lvis_val:
             self._validation_images, rare_names, base_names = read_lvis_validation(spec.lvis_val)
             self._filters["LVIS-rare name"] = NameFilter(
@@ -81,7 +83,8 @@ class Selector:
             )
 
     def _adopt_classes(self, records: list[ClassRecord]) -> None:
-        spec, labels = self.spec, {record.source_name for record in records}
+        spec = self.spec
+        labels = {record.source_name for record in records}
         named = {*spec.names, *spec.base_classes, *spec.novel_classes}
         # In these formats a split knows only the classes that it has.
         is_partial = spec.format in ("voc", "labelme", "label_studio") and named & labels
@@ -135,7 +138,8 @@ class Selector:
             fate = self._fates[item.classes[0]]
             if isinstance(fate, str):
                 return fate
-            item.names, item.classes = [self.classes[fate].name], [fate]
+            item.names = [self.classes[fate].name]
+            item.classes = [fate]
             if self.spec.remove_novel and self.classes[fate].novel:
                 return "novel class"
         if min(item.bbox[2:]) < 0:
@@ -154,7 +158,8 @@ class Selector:
         """A box that repeats an earlier one gives it its names."""
         merged: set[int] = set()
         for later, earlier in overlapping_pairs([item.bbox for item in objects], threshold):
-            first, repeat = objects[earlier], objects[later]
+            first = objects[earlier]
+            repeat = objects[later]
             if not {later, earlier} & merged and not first.crowd and not repeat.crowd:
                 merged.add(later)
                 first.names = list(dict.fromkeys(first.names + repeat.names))

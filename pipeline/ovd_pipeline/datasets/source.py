@@ -86,7 +86,8 @@ def read_json(path: str, schema: type[T]) -> T:
     except (msgspec.DecodeError, RecursionError) as error:
         place = re.search(r"\(byte (\d+)\)", str(error))
         offset = int(place[1]) if place else len(data)
-        line, column = data.count(b"\n", 0, offset) + 1, offset - data.rfind(b"\n", 0, offset)
+        line = data.count(b"\n", 0, offset) + 1
+        column = offset - data.rfind(b"\n", 0, offset)
         raise UserError(f"{path}, line {line}, column {column}: {error}") from None
 
 

@@ -67,7 +67,9 @@ def survey(spec: Spec, sample: Images, suspects: Images, applies_exif: bool) -> 
     usual: Exif = "auto"
     if spec.exif == "auto":
         usual = _usual_exif(spec, seen + _read_headers(spec, suspects), len(seen), applies_exif)
-    resized, as_declared, turned = [], [], 0
+    resized = []
+    as_declared = []
+    turned = 0
     for record, header in seen:
         orientation = drawn_orientation(header, record, spec.exif, usual)
         turned += orientation != drawn_orientation(header, record, spec.exif)

@@ -31,7 +31,8 @@ def inspect_dataset(spec: Spec, out: Store) -> str:
     plan = make_plan(spec, with_captions=True)
     loader = Loader(spec, True, plan.survey.framing)
     numbers = np.linspace(0, len(plan.files) - 1, min(IMAGES_OPENED, len(plan.files))).round().astype(int)
-    skips, counts = list(plan.skips), Counter[str]()
+    skips = list(plan.skips)
+    counts = Counter[str]()
     previews: list[str] = []
     threads = min(8, os.cpu_count() or 1)
     for index, loaded in enumerate(prefetch(loader.load, map(plan.image, numbers), threads, threads)):
@@ -88,7 +89,8 @@ def _is_released_preview(out: Store, name: str) -> bool:
 
 def _preview(loaded: Loaded) -> bytes:
     assert loaded.pixels is not None
-    picture, objects = loaded.pixels.copy(), loaded.record.objects
+    picture = loaded.pixels.copy()
+    objects = loaded.record.objects
     picture.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
     boxes = np.array([item.bbox for item in objects]) * (picture.width / loaded.record.width)
     buffer = io.BytesIO()

@@ -24,7 +24,10 @@ from ovd_pipeline.datasets.geometry import crop_window
 from ovd_pipeline.datasets.rare_names import NameFilter, read_lvis_validation
 from ovd_pipeline.reports.page import render
 
-SHARDS_READ, IMAGES_READ, CROPS_SHOWN, CLASSES_SHOWN = 24, 480, 240, 60
+SHARDS_READ = 24
+IMAGES_READ = 480
+CROPS_SHOWN = 240
+CLASSES_SHOWN = 60
 THUMBNAIL = 200
 SEARCH = """
 const search = document.getElementById("search"), cards = [...document.querySelectorAll(".card")];
@@ -75,21 +78,23 @@ def _sample(out: Store, manifest: Manifest) -> tuple[list[list[str]], list[Card]
     """The captions of each object in the first images of shards spread over the output, and some crops."""
     names = list(manifest.shards)
     names = [names[at] for at in np.linspace(0, len(names) - 1, min(SHARDS_READ, len(names))).astype(int)]
-    each_shard, generator = IMAGES_READ // len(names), random.Random(0)
+    each_shard = IMAGES_READ // len(names)
+    generator = random.Random(0)
     images = sum(min(each_shard, manifest.shards[name]) for name in names)
-    groups, cards, seen = [], list[Card](), 0
+    groups = []
+    cards = list[Card]()
+    seen = 0
     for name in names:
         for sample in islice(read_shard(out, name, manifest.shards[name]), each_shard):
-            record, seen = sample.record, seen + 1
+            record = sample.record
+            seen += 1
             groups += [
                 captions for captions in (record.captions, *(o.captions for o in record.objects)) if captions
             ]
             shown: list[ObjectRecord | None] = [*record.objects] or [None] * bool(record.captions)
             if count := min(len(shown), CROPS_SHOWN * seen // images - len(cards)):
-                pixels, margin = (
-                    decode_image(sample.image, record.orientation),
-                    manifest.settings.get("margin", 0.2),
-                )
+                pixels = decode_image(sample.image, record.orientation)
+                margin = manifest.settings.get("margin", 0.2)
                 cards += [_card(record, item, pixels, margin) for item in generator.sample(shown, count)]
     return groups, cards
 
@@ -119,7 +124,8 @@ def _novel_names(classes: list[ClassRecord], manifest: Manifest) -> list[str]:
 
 def _text_figures(groups: list[list[str]], novel_names: list[str]) -> dict[str, Any]:
     captions = [caption for group in groups for caption in group]
-    lengths, novel = Counter(len(caption.split()) for caption in captions), NameFilter(novel_names, ())
+    lengths = Counter(len(caption.split()) for caption in captions)
+    novel = NameFilter(novel_names, ())
     mentions = [novel.mentions(caption) for caption in captions] if novel_names else []
     words = [[word.strip(".,") for caption in group for word in caption.lower().split()] for group in groups]
     return {

@@ -54,8 +54,8 @@ class ShardSet:
             count = self.manifest.shards[name]
             if start < count and max(start, 0) < stop:
                 yield from _read_patiently(store, name, count, max(start, 0), stop)
-            start = start - count
-            stop = stop - count
+            start -= count
+            stop -= count
 
     def _store(self) -> Store:
         """Made for each use, since a remote file system does not survive a fork."""
@@ -69,7 +69,7 @@ def _read_patiently(store: Store, name: str, count: int, start: int, stop: int) 
         try:
             for sample in islice(read_shard(store, name, count), start, stop):
                 yield sample
-                start = start + 1
+                start += 1
                 waits = iter(RETRY_SECONDS)
             return
         except Exception as error:  # each file system's client has its own, with no common base

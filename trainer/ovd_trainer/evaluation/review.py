@@ -117,11 +117,14 @@ def _false(record: ImageRecord, found: Found, row: int, truth: Truth) -> Mistake
     overlaps = iou(found.boxes[row, None], truth.boxes)[0]
     own = overlaps * (truth.classes == query)
     if own.max(initial=0) >= MATCH_IOU:
-        nearest, reason = own.argmax(), "a second box on one object"
+        nearest = own.argmax()
+        reason = "a second box on one object"
     elif overlaps.max(initial=0) >= MATCH_IOU:
-        nearest, reason = overlaps.argmax(), "the wrong class"
+        nearest = overlaps.argmax()
+        reason = "the wrong class"
     elif own.max(initial=0) >= LOOSE_IOU:
-        nearest, reason = own.argmax(), f"a loose box, with IoU {own.max():.2f}"
+        nearest = own.argmax()
+        reason = f"a loose box, with IoU {own.max():.2f}"
     else:
         return Mistake(
             score, record, query, None, NOTHING, found.boxes[row], query, score, "no such label here"

@@ -98,10 +98,13 @@ def read_coco(path: str) -> Source:
 
     def as_object(annotation: _Annotation) -> ObjectRecord:
         assert annotation.id is not None and annotation.category_id is not None
-        row, mask = rows[id_text(annotation.category_id)], _mask(annotation, path)
-        box, crowd = _box(annotation, mask, path), bool(annotation.iscrowd)
+        row = rows[id_text(annotation.category_id)]
+        mask = _mask(annotation, path)
+        box = _box(annotation, mask, path)
+        crowd = bool(annotation.iscrowd)
         item = ObjectRecord(id_text(annotation.id), [labels[row]], [row], box, annotation.area, crowd)
-        item.segmentation, item.negative_classes = mask, known(annotation.neg_category_ids or [])
+        item.segmentation = mask
+        item.negative_classes = known(annotation.neg_category_ids or [])
         if len(item.negative_classes) < len(annotation.neg_category_ids or []):
             raise UserError(f"{path}: the neg_category_ids of annotation {item.id} name an unknown category")
         return item

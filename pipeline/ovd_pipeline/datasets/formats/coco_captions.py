@@ -24,7 +24,8 @@ def read_coco_captions(path: str) -> Source:
     by_image: dict[str, list[str]] = {id_text(image.id): [] for image in file.images}
     orphans = []
     for number, item in enumerate(file.annotations, 1):
-        image_id, text = id_text(item.image_id), " ".join((item.caption or "").split())
+        image_id = id_text(item.image_id)
+        text = " ".join((item.caption or "").split())
         if text and image_id in by_image:
             by_image[image_id].append(text)
         else:

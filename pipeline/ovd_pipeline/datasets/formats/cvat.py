@@ -16,7 +16,8 @@ Frames = Iterator[tuple[ImageRecord, list[Element]]]  # each image, still withou
 
 
 def read_cvat(path: str, split: str | None) -> Source:
-    root, split_from = read_xml(path), posixpath.basename(path)
+    root = read_xml(path)
+    split_from = posixpath.basename(path)
     by_subset: dict[str, list[Element]] = {}
     for element in root.findall("image") + root.findall("track"):
         by_subset.setdefault(element.get("subset") or coco_split(path), []).append(element)
@@ -30,7 +31,8 @@ def read_cvat(path: str, split: str | None) -> Source:
     for image, shapes in frames:
         images.append(image)
         for number, shape in enumerate(shapes, 1):
-            object_id, label = f"{image.id}-{number}", shape.get("label", "")
+            object_id = f"{image.id}-{number}"
+            label = shape.get("label", "")
             if shape.tag in _NO_REGION:
                 left_out.append(Skip(image.id, object_id, NOT_A_REGION, label))
             else:

@@ -59,7 +59,8 @@ def read_downloads(store: Store, archive: Archive) -> list[Download]:
 
 
 def _from_table(store: Store, name: str) -> list[Download]:
-    table, needed = read_table(store, name), ["key", "caption", "status"]
+    table = read_table(store, name)
+    needed = ["key", "caption", "status"]
     if lacking := [column for column in needed if column not in table.column_names]:
         raise UserError(
             f"{store.show(name)} has no '{lacking[0]}' column: run img2dataset with --caption_col"

@@ -67,7 +67,8 @@ def read_label_studio(path: str) -> Source:
     images: dict[str, ImageRecord] = {}
     left_out: list[Skip] = []
     for number, task in enumerate(tasks, 1):
-        image_id, where = id_text(number if task.id is None else task.id), f"{path}, task {number}"
+        image_id = id_text(number if task.id is None else task.id)
+        where = f"{path}, task {number}"
         file_name = _image_name(task, where)
         offered = task.annotations if is_labelled else task.predictions
         done = [each for each in offered if isinstance(each, _Annotation) and not each.was_cancelled]

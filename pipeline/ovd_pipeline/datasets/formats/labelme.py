@@ -82,7 +82,9 @@ def _objects(shapes: list[_Shape], image_id: str, path: str, left_out: list[Skip
     parts: dict[object, list[Point]] = {}
     objects: dict[object, ObjectRecord] = {}
     for number, shape in enumerate(shapes, 1):
-        object_id, label, kind = f"{image_id}-{number}", str(shape.label), shape.shape_type or "polygon"
+        object_id = f"{image_id}-{number}"
+        label = str(shape.label)
+        kind = shape.shape_type or "polygon"
         if kind in _NO_REGION:
             left_out.append(Skip(image_id, object_id, NOT_A_REGION, label))
             continue
@@ -96,7 +98,8 @@ def _objects(shapes: list[_Shape], image_id: str, path: str, left_out: list[Skip
 
 def _outline(shape: _Shape, kind: str, where: str) -> list[Point]:
     if kind == "circle" and len(shape.points) == 2:  # its centre, and a point on it
-        (x, y), radius = shape.points[0], math.dist(*shape.points)
+        (x, y) = shape.points[0]
+        radius = math.dist(*shape.points)
         return [(x - radius, y - radius), (x + radius, y + radius)]
     if kind not in _BY_CORNERS:
         raise UserError(f"{where} has the shape_type '{kind}', which is not understood")

@@ -45,7 +45,8 @@ def name_images(images: list[ImageRecord], split: Split, store: Store, finder: I
     """
 
     def find(image_id: str, file_name: str) -> ImageFile | str:
-        folder, base = posixpath.dirname(split.files[image_id]), posixpath.basename(file_name)
+        folder = posixpath.dirname(split.files[image_id])
+        base = posixpath.basename(file_name)
         beside = finder.find_in(finder.index_of(store), posixpath.join(folder, base))
         return finder.find(file_name, split.name) if beside == MISSING else beside
 

@@ -47,7 +47,8 @@ R = TypeVar("R", bound=Keyed)
 
 def read_image_data(folder: str, needs_coco_ids: bool) -> dict[str, ImageRecord]:
     """Each image's record, without objects, by its id."""
-    path, images = posixpath.join(folder, "image_data.json"), {}
+    path = posixpath.join(folder, "image_data.json")
+    images = {}
     for data in read_json(path, list[_ImageData]):
         key = data.key()
         if needs_coco_ids and data.coco_id is msgspec.UNSET:
@@ -73,10 +74,8 @@ def decode_record(raw: msgspec.Raw, schema: type[R], images: Container[str], whe
 
 
 def read_visual_genome(path: str, needs_coco_ids: bool) -> Source:
-    known, records = (
-        read_image_data(posixpath.dirname(path), needs_coco_ids),
-        read_json(path, list[msgspec.Raw]),
-    )
+    known = read_image_data(posixpath.dirname(path), needs_coco_ids)
+    records = read_json(path, list[msgspec.Raw])
 
     def images() -> Iterator[ImageRecord]:
         for number, raw in enumerate(records, 1):

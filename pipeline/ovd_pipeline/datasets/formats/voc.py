@@ -26,7 +26,8 @@ def read_voc(root: str, split: str | None, finder: ImageFinder) -> Source:
     store = Store(root)
     names = [name for name, _ in walk(store)]
     chosen = choose_files(store, files_of_format(store, names, "voc"), names, split)
-    images, applies_exif = [], False
+    images = []
+    applies_exif = False
     for image_id, name in chosen.files.items():
         element = read_xml(store.address(name))
         images.append(_read_image(element, store.show(name), image_id))

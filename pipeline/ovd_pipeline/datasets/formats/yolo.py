@@ -28,7 +28,8 @@ from ovd_pipeline.datasets.source import Source
 
 def read_yolo(path: str, split: str | None, finder: ImageFinder, named: Collection[str] = ()) -> Source:
     """`named` are the labels that the settings give phrases, which can stand in for a list of classes."""
-    config, files = read_config(path), YoloFiles(yolo_root(path), finder)
+    config = read_config(path)
+    files = YoloFiles(yolo_root(path), finder)
     _require_pairs(files, path)
     images, split_from = split_images(files, config, split, path)
     lines = {
@@ -71,7 +72,8 @@ class _ClassLists:
         self.lists: dict[str, Classes] = {}  # by folder
         given = Store(path).root
         for each in sorted(files.class_lists(), key=lambda p: (p != given, p.count("/"), p)):
-            folder, classes = posixpath.dirname(each), read_class_list(files.address(each))
+            folder = posixpath.dirname(each)
+            classes = read_class_list(files.address(each))
             if declared and folder == files.root:
                 continue
             if declared and not set(classes.values()) <= set(declared.values()):

@@ -74,7 +74,8 @@ def read_class_list(path: str) -> Classes:
 
 def outside_folders(path: str) -> list[str]:
     """Folders of labelled images that the file names beyond its own, such as `../holdout/images`."""
-    config, root = read_config(path), yolo_root(path)
+    config = read_config(path)
+    root = yolo_root(path)
     if not Store(root).is_local:
         return []
     folders = []
@@ -100,7 +101,8 @@ def _yaml_config(path: str) -> Config:
         raise UserError(f"{path} has no list of class `names`")
     if values.get("nc", "") not in ("", str(len(labels))):
         raise UserError(f"{path} has `nc: {values['nc']}`, but {len(labels)} names")
-    shape, base = values.get("kpt_shape"), values.get("path", "")
+    shape = values.get("kpt_shape")
+    base = values.get("path", "")
     if not isinstance(base, str) or not all(str(side).isdigit() for side in shape or ()):
         raise UserError(f"{path}: `path` must be one path, and `kpt_shape` two numbers")
     keypoint_numbers = None if shape is None else math.prod(map(int, shape)) if shape else 0

@@ -21,7 +21,8 @@ class YoloFiles:
     """Every file below the dataset's folders, by its whole path."""
 
     def __init__(self, root: str, finder: ImageFinder) -> None:
-        self.root, self.finder = Store(root).root, finder
+        self.root = Store(root).root
+        self.finder = finder
         self.places: dict[str, tuple[int, str]] = {}  # each file's folder in the finder, and its name there
         self._guests: dict[str, str] = {}  # the real paths of images from --images, and their paths here
         self._gather()

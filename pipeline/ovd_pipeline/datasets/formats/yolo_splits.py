@@ -26,7 +26,8 @@ def split_images(files: YoloFiles, config: Config, wanted: str | None, where: st
     definitions = config.splits or _lists(files, wanted, where)
     if not definitions:
         return _by_folder(files, wanted)
-    split, places = choose_split(definitions, wanted, where), _Places(files, config.base)
+    split = choose_split(definitions, wanted, where)
+    places = _Places(files, config.base)
     members: dict[str, Claim] = {}
     for entry in definitions[split]:
         if (found := places.members(entry)) is None:
@@ -43,7 +44,8 @@ def split_images(files: YoloFiles, config: Config, wanted: str | None, where: st
 def _refuse_crossing(members: dict[str, Claim], others: dict[str, Claim], other: str, where: str) -> None:
     """An image that was reached by the ending of a path is not taken from a split that names it as well."""
     for image in members.keys() & others.keys():
-        ours, theirs = members[image], others[image]
+        ours = members[image]
+        theirs = others[image]
         if ours.written != theirs.written and ours.likeness < EXACT and ours.likeness <= theirs.likeness:
             raise UserError(
                 f"{where} names '{ours.written}', which is not there, and what ends like it is the '{other}' "
@@ -76,7 +78,8 @@ class _Places:
     """Finds what a path means. Many name places on the exporting machine: `C:/sets/mine/images/train`."""
 
     def __init__(self, files: YoloFiles, base: str) -> None:
-        self.files, self.base = files, base
+        self.files = files
+        self.base = base
         self.roots = list(dict.fromkeys([files.root, *(store.root for store in files.finder.stores)]))
         self.known: dict[str, str] = {}  # each file and folder, by its path without regard to case
         for path in files.places:

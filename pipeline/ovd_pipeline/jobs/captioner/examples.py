@@ -26,7 +26,9 @@ Prepared = tuple[np.ndarray, str, list[str]]  # a crop's pixels, style and texts
 
 class ExampleStage:
     def __init__(self, ledger: Ledger, excluded: set[str], hardware: Hardware) -> None:
-        self.ledger, self.excluded, self.threads = ledger, excluded, hardware.threads
+        self.ledger = ledger
+        self.excluded = excluded
+        self.threads = hardware.threads
         model = ledger.claim.models["image_encoder"]
         self.encoder = ImageEncoder(model.name, model.revision, worker_device(hardware))
 
@@ -34,7 +36,10 @@ class ExampleStage:
         chunk: Chunk = msgspec.json.decode(
             self.ledger.out.read(self.ledger.scratch(f"chunks/{unit}.json")), type=Chunk
         )
-        counts, rows, embeddings, waiting = Counter[str](), [], [], []
+        counts = Counter[str]()
+        rows = []
+        embeddings = []
+        waiting = []
         for crops, skipped in prefetch(
             partial(self._crops, is_oriented=isinstance(chunk, Captioned)),
             chunk.read(),
@@ -72,12 +77,14 @@ class ExampleStage:
             pixels = decode_image(data, record.orientation)
         except ImageError as error:
             return [], Counter([f"skipped images: {error}"])
-        crops, skipped = [], Counter[str]()
+        crops = []
+        skipped = Counter[str]()
         regions = [("scene", (0.0, 0.0, *pixels.size), record.captions)] if record.captions else []
         for style, box, captions in regions + [
             (item.names[0], item.bbox, item.captions) for item in record.objects
         ]:
-            box, texts = clip_box(box, *pixels.size), [text for text in captions if text.strip()]
+            box = clip_box(box, *pixels.size)
+            texts = [text for text in captions if text.strip()]
             if min(box[2:]) < 1 or not texts:
                 skipped["skipped boxes: no pixels or no text"] += 1
             else:

@@ -42,7 +42,8 @@ class Downloaded(msgspec.Struct, tag=True):
     limit: int | None
 
     def read(self) -> Iterator[tuple[bytes, ImageRecord]]:
-        store, archive = Store(self.folder), self.archive
+        store = Store(self.folder)
+        archive = self.archive
         reader = ArchiveReader(store)
         for key, caption, _ in islice((d for d in read_downloads(store, archive) if d.succeeded), self.limit):
             try:
@@ -108,7 +109,8 @@ def excluded_images(settings: StyleSettings, data: str) -> set[str]:
 def read_chunks(
     settings: StyleSettings, data: str, earlier_runs: list[str], counts: Counter[str]
 ) -> Iterator[Chunk]:
-    paths, sources = source_paths(data), settings.sources
+    paths = source_paths(data)
+    sources = settings.sources
     if sources is None:
         sources = [] if earlier_runs else [name for name, path in paths.items() if _has_texts(name, path)]
     if not sources and not earlier_runs:
@@ -119,7 +121,8 @@ def read_chunks(
         if not Store(paths[name]).exists():
             raise UserError(f"source '{name}' is missing: expected {paths[name]}")
         if name == "coco":
-            records, folders = read_coco_captions(paths[name]).images, load_spec("coco_captions", data).images
+            records = read_coco_captions(paths[name]).images
+            folders = load_spec("coco_captions", data).images
             yield from _file_chunks(islice(records, settings.limit), folders, counts)
         elif name == "vg":
             records = read_vg_phrases(f"{data}/vg", needs_coco_ids=bool(settings.exclude))
@@ -129,7 +132,8 @@ def read_chunks(
             archives = list_archives(store)[: 1 if settings.limit else None]
             yield from (Downloaded(store.location, archive, settings.limit) for archive in archives)
     for store in map(Store, earlier_runs):
-        manifest, left = read_manifest(store, "shards"), settings.limit
+        manifest = read_manifest(store, "shards")
+        left = settings.limit
         if "captioner" not in manifest.models:
             raise UserError(f"{store.show()} has no pseudo captions to learn from")
         for shard, images in manifest.shards.items():
@@ -139,7 +143,11 @@ def read_chunks(
 
 
 def _file_chunks(records: Iterable[ImageRecord], folders: list[str], counts: Counter[str]) -> Iterator[Files]:
-    finder, chunk, crops, found, missing = ImageFinder(folders), Files([]), 0, 0, 0
+    finder = ImageFinder(folders)
+    chunk = Files([])
+    crops = 0
+    found = 0
+    missing = 0
     for record in (record for record in records if record.captions or record.objects):
         file = finder.find(record.file_name)
         if isinstance(file, str):
@@ -147,10 +155,12 @@ def _file_chunks(records: Iterable[ImageRecord], folders: list[str], counts: Cou
             missing += 1
             continue
         chunk.images.append((f"{finder.stores[file.folder].location}/{file.name}", record))
-        found, crops = found + 1, crops + max(1, len(record.objects))
+        found += 1
+        crops += max(1, len(record.objects))
         if crops >= CROPS_PER_CHUNK:
             yield chunk
-            chunk, crops = Files([]), 0
+            chunk = Files([])
+            crops = 0
     if missing > MAX_MISSING * (found + missing):
         raise UserError(f"{missing:,} of {found + missing:,} images were not found in {', '.join(folders)}")
     if chunk.images:

@@ -66,7 +66,8 @@ class Collator:
         images, styles, texts = zip(*examples, strict=True)
         prompts = self.tokenizer([style_phrase(style) for style in styles]).input_ids
         answers = self.tokenizer([training_text(text) for text in texts], split_special_tokens=True).input_ids
-        tokens, labels = [], []
+        tokens = []
+        labels = []
         for prompt, answer in zip(prompts, answers, strict=True):
             answer = [*answer, self.tokenizer.eos_token_id][: self.max_tokens]  # a cut text teaches no ending
             tokens.append(torch.tensor(prompt + answer))

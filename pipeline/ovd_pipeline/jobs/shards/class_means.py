@@ -32,7 +32,8 @@ def references_of(plan: Plan, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def store_class_means(context: Context, plan: Plan, runner: Runner, part: Part) -> None:
-    ledger, name = context.ledger, context.ledger.scratch(CLASS_MEANS)
+    ledger = context.ledger
+    name = context.ledger.scratch(CLASS_MEANS)
     if ledger.out.exists(name):
         return
     classes, references = references_of(plan, context.spec.seed)

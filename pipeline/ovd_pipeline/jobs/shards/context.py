@@ -103,7 +103,9 @@ class Context:
 
     def probe(self, images_of: Callable[[int], Iterator[PlannedImage]], unit: int) -> None:
         """Decode a unit's images one by one, each behind a marker that a crash would leave standing."""
-        out, crashers, loader = self.ledger.out, self.crashers(), self.loader
+        out = self.ledger.out
+        crashers = self.crashers()
+        loader = self.loader
         for image in images_of(unit):
             marker = self.ledger.scratch(f"crashes/{image.number}.{uuid.uuid4().hex}")
             out.write(marker, b"")

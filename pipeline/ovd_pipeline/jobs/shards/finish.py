@@ -20,7 +20,8 @@ from ovd_pipeline.engine.task import Task, all_receipts, what_ran
 def finish_output(
     ledger: Ledger, tasks: Sequence[Task], plan: Plan, settings: dict[str, Any], plan_seconds: float
 ) -> Manifest:
-    out, claim = ledger.out, ledger.claim
+    out = ledger.out
+    claim = ledger.claim
     by_task = {task.name: all_receipts(task) for task in tasks}
     receipts = [receipt for each in by_task.values() for receipt in each]
 

@@ -66,7 +66,8 @@ class Job:
         return self.source.settings.get("questions", []) != self.settings.get("questions", [])
 
     def new_claim(self, runner: Runner) -> Claim:
-        spec, source = self.spec, self.source
+        spec = self.spec
+        source = self.source
         models = {"text_encoder": fetch_model("text_encoder", spec.text_encoder)}
         if self.with_captions:
             models["captioner"] = (
@@ -79,7 +80,8 @@ class Job:
 
     def run_tasks(self, ledger: Ledger, runner: Runner, part: Part = WHOLE) -> list[Task] | None:
         """The finished tasks, or None if other parts have yet to do their units."""
-        spec, models = self.spec, ledger.claim.models
+        spec = self.spec
+        models = ledger.claim.models
         fetch_model("text_encoder", spec.text_encoder, models["text_encoder"])
         context = _store_plan(spec, self.plan, self.with_captions, ledger)
         context.to_describe = self.captions_from if self.asks_anew else None
@@ -173,7 +175,8 @@ def _adopt_captions(task: Task, source: Manifest | None, folder: Store | None, c
     ledger = task.ledger
     if source and source.units["objects"] != ledger.claim.units["objects"]:
         raise UserError(f"{ledger.out.show()} was begun without --captions-from: use another --out")
-    unfinished, present = task.unfinished(), ledger.out.sizes(CAPTIONS)
+    unfinished = task.unfinished()
+    present = ledger.out.sizes(CAPTIONS)
     for unit in unfinished:
         name = captions_name(unit)
         if name in present:

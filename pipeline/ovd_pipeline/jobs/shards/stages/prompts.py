@@ -11,11 +11,14 @@ from ovd_pipeline.engine.task import Hardware
 
 class PromptStage:
     def __init__(self, ledger: Ledger, names: list[str], mean_prompt: bool, hardware: Hardware) -> None:
-        self.ledger, self.names, self.mean_prompt = ledger, names, mean_prompt
+        self.ledger = ledger
+        self.names = names
+        self.mean_prompt = mean_prompt
         self.encoder = load_text_encoder(ledger.claim.models["text_encoder"], hardware)
 
     def __call__(self, unit: int) -> Receipt:
-        size, truncated = self.ledger.claim.units["classes"], self.encoder.truncated
+        size = self.ledger.claim.units["classes"]
+        truncated = self.encoder.truncated
         names = self.names[unit * size : (unit + 1) * size]
         arrays = {PROMPTS: embed_prompts(self.encoder, names)}
         if self.mean_prompt:

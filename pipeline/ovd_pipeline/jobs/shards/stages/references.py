@@ -16,14 +16,18 @@ from ovd_pipeline.jobs.shards.context import Context
 
 class ReferenceStage:
     def __init__(self, context: Context, units: list[np.ndarray], hardware: Hardware) -> None:
-        self.context, self.units, self.threads = context, units, hardware.threads
+        self.context = context
+        self.units = units
+        self.threads = hardware.threads
         model = context.ledger.claim.models["text_encoder"]
         self.encoder = ImageEncoder(model.name, model.revision, worker_device(hardware))
 
     def __call__(self, unit: int) -> Receipt:
         """A row for each of the unit's objects, of zeros if it turns out to have no crop."""
-        context, numbers = self.context, self.units[unit].tolist()
-        rows, crashers = {number: row for row, number in enumerate(numbers)}, context.crashers()
+        context = self.context
+        numbers = self.units[unit].tolist()
+        rows = {number: row for row, number in enumerate(numbers)}
+        crashers = context.crashers()
         embeddings = np.zeros((len(numbers), self.encoder.width), np.float16)
         images = context.images_holding(numbers)
         waiting: dict[int, np.ndarray] = {}

@@ -17,7 +17,8 @@ from ovd_pipeline.jobs.shards.context import CLASS_MEANS, Context
 class ClipSelector:
     def __init__(self, context: Context, rules: TokenRules | None, device: torch.device) -> None:
         """A server has no `rules`, and is not steered."""
-        model, self.count = context.ledger.claim.models["text_encoder"], context.spec.captions_per_object
+        model = context.ledger.claim.models["text_encoder"]
+        self.count = context.spec.captions_per_object
         self.images = ImageEncoder(model.name, model.revision, device)
         self.texts = TextEncoder.load(model.name, model.revision, device)
         self.class_means = read_array(context.ledger.out, context.ledger.scratch(CLASS_MEANS))

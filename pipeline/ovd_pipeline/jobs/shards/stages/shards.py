@@ -18,11 +18,14 @@ from ovd_pipeline.jobs.shards.context import Context
 
 class ShardStage:
     def __init__(self, context: Context, hardware: Hardware) -> None:
-        self.context, self.threads = context, hardware.threads
+        self.context = context
+        self.threads = hardware.threads
         self.encoder = load_text_encoder(context.ledger.claim.models["text_encoder"], hardware)
 
     def __call__(self, unit: int) -> Receipt:
-        context, counts, receipt = self.context, Counter[str](), Receipt({})
+        context = self.context
+        counts = Counter[str]()
+        receipt = Receipt({})
         rows = self._caption_rows(unit) if context.with_captions else None
         load = partial(context.loader.load, crashers=context.crashers())
         kept: list[tuple[bytes, ImageRecord]] = []
@@ -39,7 +42,8 @@ class ShardStage:
         counts.update(images=len(records), objects=sum(len(record.objects) for record in records))
         if context.spec.has_image_captions:
             counts["image_captions"] = sum(len(record.captions) for record in records)
-        receipt.counts, receipt.class_counts = dict(counts), count_classes(records)
+        receipt.counts = dict(counts)
+        receipt.class_counts = count_classes(records)
         return receipt
 
     def _caption_rows(self, unit: int) -> dict[tuple[str, str], CaptionRow]:
@@ -84,7 +88,8 @@ class ShardStage:
 
 def count_classes(records: list[ImageRecord]) -> dict[int, tuple[int, int]]:
     """Objects and images by class row. Crowds are not counted, since nothing trains on them."""
-    objects, images = Counter[int](), Counter[int]()
+    objects = Counter[int]()
+    images = Counter[int]()
     for record in records:
         rows = [row for item in record.objects if not item.crowd for row in item.classes] + record.concepts
         objects.update(rows)
