@@ -10,6 +10,7 @@ from ovd_trainer.cli import main
 from ovd_trainer.models.parts import backbones
 from ovd_trainer.training.loop import train
 from tests.trainer.open_samples import write_inputs
+from tests.trainer.owl_samples import only, owl_recipe
 from tests.trainer.samples import CPU, NAMES, WIDTH, random_records, tiny_recipe, write_shards
 
 
@@ -70,4 +71,19 @@ def trained(tmp_path_factory, clip_shards):
         "test.ensemble=embeddings",
     )
     assert train(recipe, clip_shards, Store(out), CPU, clip_shards)
+    return out
+
+
+@pytest.fixture(scope="session")
+def red_and_green(tmp_path_factory):
+    return write_shards(tmp_path_factory.mktemp("shards"), only({"red", "green"}, random_records(30, 0)))
+
+
+@pytest.fixture(scope="session")
+def tuned(tmp_path_factory, tiny_owl, red_and_green):
+    out = tmp_path_factory.mktemp("tuned")
+    held_out = write_shards(
+        tmp_path_factory.mktemp("val"), only({"red", "green"}, random_records(10, 0, seed=9))
+    )
+    assert train(owl_recipe(tiny_owl, "steps=160"), red_and_green, Store(out), CPU, held_out)
     return out

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from msgspec.structs import replace
 
 from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
@@ -17,26 +16,8 @@ from ovd_trainer.pretrained import open_model
 from ovd_trainer.recipe import load_recipe
 from ovd_trainer.training.loop import train
 from ovd_trainer.training.validation import Validator
+from tests.trainer.owl_samples import only, owl_recipe
 from tests.trainer.samples import CPU, NAMES, paint, random_records, write_shards
-
-SMALL = [
-    "model={width: 32, crops: 6}",
-    "augment={short_sides: [96], max_side: 96, kept_views: 1}",
-    "test={short_side: 96, max_side: 96}",
-    "optimizer={lr: 0.003, warmup_steps: 5}",
-    "run={workers: 0, precision: float32}",
-]
-
-
-def owl_recipe(folder, *overrides):
-    return load_recipe("finetune", [f"model.pretrained={folder}", *SMALL, *overrides])
-
-
-def only(names, records):
-    """The records with the objects of these classes alone."""
-    return [
-        replace(each, objects=[item for item in each.objects if item.names[0] in names]) for each in records
-    ]
 
 
 @torch.no_grad()
@@ -46,21 +27,6 @@ def raw_scores(name, queries):
     records = random_records(4, seed=5)
     images = pad_images([np.array(decode(paint(each), each)) for each in records])
     return model.predict(images, model.pretrained(images), model.text.queries(queries)).scores
-
-
-@pytest.fixture(scope="module")
-def red_and_green(tmp_path_factory):
-    return write_shards(tmp_path_factory.mktemp("shards"), only({"red", "green"}, random_records(30, 0)))
-
-
-@pytest.fixture(scope="module")
-def tuned(tmp_path_factory, tiny_owl, red_and_green):
-    out = tmp_path_factory.mktemp("tuned")
-    held_out = write_shards(
-        tmp_path_factory.mktemp("val"), only({"red", "green"}, random_records(10, 0, seed=9))
-    )
-    assert train(owl_recipe(tiny_owl, "steps=160"), red_and_green, Store(out), CPU, held_out)
-    return out
 
 
 def test_it_learns_its_classes(tuned):

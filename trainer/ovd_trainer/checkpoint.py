@@ -27,12 +27,14 @@ from ovd_trainer.data.loader import Position
 from ovd_trainer.history import History
 from ovd_trainer.models import build_model, text_side
 from ovd_trainer.models.base import DetectionModel
+from ovd_trainer.models.parts.backbones import Backbone, build_backbone
 from ovd_trainer.models.text import Lesson, TextSide
-from ovd_trainer.recipe import Recipe, resolve_recipe
+from ovd_trainer.recipe import OwlSettings, Recipe, resolve_recipe
 
 FOLDER = "checkpoints"
 NAMES = rf"{FOLDER}/step-\d{{8,}}\.safetensors"
 BEST = f"{FOLDER}/best.safetensors"
+EXPORTED = "ovdkit.safetensors"  # in a folder or Hub repository
 HEADER_KEY = "ovdkit"
 CHECKSUM = "checksum"  # a key of the header, which ovdkit 0.2 did not write
 Groups = dict[str, dict[str, Tensor]]  # tensors are stored as "group/name"
@@ -46,6 +48,13 @@ class Validation(msgspec.Struct):
     shards: int  # their fingerprint
     step: int
     precision: float  # AP
+
+
+class Borrowed(msgspec.Struct):
+    """The backbone's tensors that an export leaves out, because they are as they were published."""
+
+    revision: str
+    checksum: str
 
 
 class Header(msgspec.Struct, kw_only=True):
@@ -65,6 +74,7 @@ class Header(msgspec.Struct, kw_only=True):
     validation: Validation | None = None  # of the best checkpoint
     ran: dict[str, str] = {}  # the first rank's precision and fast paths, since the run last started
     calibration: Calibration = msgspec.field(default_factory=Calibration)
+    borrowed: Borrowed | None = None
 
 
 def with_locations(header: Header, change: Callable[[str], str]) -> Header:
@@ -113,6 +123,16 @@ def looks_like_checkpoint(store: Store, name: str) -> bool:
         return f'{{"__metadata__":{{"{HEADER_KEY}":'.encode() in file.read(64)
 
 
+def published_backbone(backbone: Backbone) -> dict[str, Tensor]:
+    """Its published weights, with the names and types that they have in a detector."""
+    backbone.load_pretrained()
+    return backbone.state_dict(prefix="backbone.")
+
+
+def weights_checksum(weights: dict[str, Tensor]) -> str:
+    return _checksum({}, sorted(weights.items()))
+
+
 def _checksum(header: dict[str, Any], tensors: Iterable[tuple[str, Tensor]]) -> str:
     """SHA-256 of the rest of the header, and of each tensor's name, type, shape and bytes."""
     digest = hashlib.sha256(msgspec.json.encode(header))
@@ -151,7 +171,10 @@ class Checkpoint:
     def tensors(self, group: str) -> dict[str, Tensor]:
         with self._open() as file:
             keys = filter(lambda key: key.startswith(f"{group}/"), file.keys())
-            return {key.removeprefix(f"{group}/"): file.get_tensor(key) for key in keys}
+            own = {key.removeprefix(f"{group}/"): file.get_tensor(key) for key in keys}
+        if group == "model" and self.header.borrowed:
+            return own | self._borrow(self.header.borrowed, own)
+        return own
 
     def history(self) -> History:
         return History(set(self.tensors("history")["images"].tolist()), set(self.header.class_names))
@@ -186,6 +209,20 @@ class Checkpoint:
                 f"{self.url} was trained with text encoder {own.name} ({own.revision[:8]}), "
                 f"but {whose} has {other.name} ({other.revision[:8]})"
             )
+
+    def _borrow(self, borrowed: Borrowed, own: dict[str, Tensor]) -> dict[str, Tensor]:
+        settings = self.recipe().model
+        assert not isinstance(settings, OwlSettings)
+        with torch.random.fork_rng(devices=[]):  # so that --init starts as it would from the whole checkpoint
+            backbone = build_backbone(settings.backbone)
+        backbone.revision = borrowed.revision
+        rest = {name: tensor for name, tensor in published_backbone(backbone).items() if name not in own}
+        if weights_checksum(rest) != borrowed.checksum:
+            raise UserError(
+                f"{self.url} takes its frozen weights from {backbone.fetch()}, which are not those "
+                "that it was trained with"
+            )
+        return rest
 
     def _fetch(self, store: Store, name: str) -> None:
         self.url = store.show(name)
@@ -226,4 +263,6 @@ def _locate(url: str) -> tuple[Store, list[str]]:
         return store, [""]
     if names := saved_names(store):
         return store, names
+    if store.is_file(EXPORTED):
+        return store, [EXPORTED]
     raise UserError(f"{url} is neither a checkpoint nor a training run with one in {FOLDER}/")

@@ -7,11 +7,12 @@ from pathlib import Path
 from torch import Tensor
 
 from ovd_corpus.clip_files import clip_reference
-from ovd_corpus.owl_files import is_owl, owl_folder, owl_shape
+from ovd_corpus.owl_files import CONFIG, is_owl, owl_folder, owl_shape
 from ovd_manifests.errors import UserError
+from ovd_manifests.hub import model_folder
 from ovd_manifests.manifest import ModelRef
 from ovd_manifests.settings import as_plain
-from ovd_trainer.checkpoint import Checkpoint, Header
+from ovd_trainer.checkpoint import EXPORTED, Checkpoint, Header
 from ovd_trainer.data.loader import Position
 from ovd_trainer.data.streams import Layout
 from ovd_trainer.history import History
@@ -21,16 +22,21 @@ RECIPES = {"owlvit": "finetune", "owlv2": "finetune_owlv2"}
 
 
 def open_model(name: str | os.PathLike[str]) -> Checkpoint:
-    """A checkpoint, a run's folder, or a published detector's repository or folder."""
+    """A checkpoint, a run's folder, or the folder or repository of an export or a published detector."""
     name = os.fspath(name)
     if is_owl(Path(name)):
         return Pretrained(name)
     if not is_repository(name):
         return Checkpoint(name)
     try:
-        return Pretrained(name)
+        folder = model_folder(
+            name, [EXPORTED, CONFIG], lambda each: is_owl(each) or (each / EXPORTED).is_file()
+        )
+        if is_owl(folder):
+            return Pretrained(name)
     except UserError as error:
         raise UserError(f"{name} is neither a checkpoint nor a published OWL-ViT or OWLv2: {error}") from None
+    return Checkpoint(folder / EXPORTED)
 
 
 def is_repository(name: str) -> bool:

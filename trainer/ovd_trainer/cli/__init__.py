@@ -3,11 +3,12 @@
 import sys
 
 from ovd_manifests.cli import new_app, run
-from ovd_trainer.cli import detect, doctor, evaluate, fetch, train
+from ovd_trainer.cli import detect, doctor, evaluate, export, fetch, train
 
 app = new_app("Train open-vocabulary detectors on shards, evaluate them, and query them with free text.")
 for command in (train.train, fetch.fetch, evaluate.evaluate, evaluate.objectness, detect.detect):
     app.command()(command)
+app.command()(export.export)
 app.command()(doctor.doctor)
 
 

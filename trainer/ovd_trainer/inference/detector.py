@@ -4,12 +4,15 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
+import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
 from ovd_corpus.hardware import default_device
 from ovd_manifests.errors import UserError
 from ovd_trainer.inference.asking import check_options, clean_queries
+from ovd_trainer.inference.export.graph import query_rows
 from ovd_trainer.inference.pictures import Picture, every_picture, is_one_picture, open_picture
 from ovd_trainer.inference.result import Detection, Result, draw_detections
 from ovd_trainer.inference.rule import build_rule
@@ -29,12 +32,13 @@ class Detector:
         checkpoint: str | os.PathLike[str],
         overrides: Sequence[str] | None = None,
         text_encoder: str | None = None,
+        device: str | torch.device | None = None,
     ) -> None:
         """`overrides` are as for `--set`. `text_encoder` says where the checkpoint's is, if it has moved."""
         self.saved = open_model(checkpoint)
         self.recipe = self.saved.recipe(list(overrides or ()))
         self.calibration = self.saved.header.calibration
-        self.device = default_device()
+        self.device = torch.device(device or default_device())
         self.model = self.saved.model(self.recipe, self.saved.text(self.recipe, text_encoder))
         self.model.requires_grad_(False).to(self.device).eval()
         self._last_texts: dict[tuple[str, ...], Tensor] = {}
@@ -119,6 +123,10 @@ class Detector:
         rule = build_rule(self.model, names, self.calibration, threshold, one_label)
         is_limit_set = self.recipe.test.detections != self.saved.recipe().test.detections
         return Search(self.model, self.recipe, names, self._last_texts[names], rule, tile, is_limit_set)
+
+    def onnx_queries(self, queries: Queries = None, threshold: float | None = None) -> np.ndarray:
+        """The `queries` input of this model's ONNX export: a row for each, which depends on no other."""
+        return query_rows(self.search(queries, threshold), self.calibration).numpy()
 
     @staticmethod
     def draw(image: Picture, detections: Sequence[Detection]) -> Image.Image:

@@ -20,6 +20,7 @@ class Rule(NamedTuple):
     membership: np.ndarray  # bool [queries, groups]: the queries of one group exclude each other
     sharing: np.ndarray  # pairs of queries that may share a box all the same, as first x queries + second
     overlap: float
+    one_label: bool | None = None  # as for `Detector.search`
 
     def apply(self, found: Found) -> Found:
         # A box can only lose to a better one, so those below every threshold need not be compared.
@@ -64,16 +65,18 @@ def build_rule(
             thresholds.append(calibration.free_text_threshold or model.free_text_threshold)
         else:
             thresholds.append(calibration.thresholds.get(meant, model.trained_threshold))
-    if one_label is None:
-        membership, sharing = _groups(classes, calibration)
-    else:
-        membership = np.full((len(queries), 1), one_label)
-        sharing = np.zeros(0, np.int64)
-    return Rule(classes, np.array(thresholds, np.float32), membership, sharing, calibration.overlap)
+    membership, sharing = rival_groups(classes, calibration, one_label)
+    return Rule(
+        classes, np.array(thresholds, np.float32), membership, sharing, calibration.overlap, one_label
+    )
 
 
-def _groups(classes: list[str | None], calibration: Calibration) -> tuple[np.ndarray, np.ndarray]:
+def rival_groups(
+    classes: Sequence[str | None], calibration: Calibration, one_label: bool | None
+) -> tuple[np.ndarray, np.ndarray]:
     """A rule's `membership` and `sharing`, with a group for the classes of each training run."""
+    if one_label is not None:
+        return np.full((len(classes), 1), one_label), np.zeros(0, np.int64)
     rows = defaultdict(list)
     for row, name in enumerate(classes):
         rows[name].append(row)

@@ -39,6 +39,7 @@ class DetectionModel(nn.Module, ABC):
     # The lowest scores that `detect` reports, where validation has chosen none.
     trained_threshold = 0.3
     free_text_threshold = 0.3
+    has_onnx = False  # whether torch can export `detect_one`
     wants_triton = True  # `run.triton`
 
     def __init__(self) -> None:
@@ -58,6 +59,13 @@ class DetectionModel(nn.Module, ABC):
 
         They have masks if those are asked for and the detector makes any.
         """
+
+    def detect_one(self, picture: Tensor, images: Images, texts: Tensor, limit: int) -> Detections:
+        """`detect` for a batch of one, with no step that depends on a tensor's values.
+
+        `picture` is `images.pixels` without its padding.
+        """
+        return self.detect(images, texts, limit)[0]
 
     @abstractmethod
     def propose(self, images: Images, texts: Tensor) -> list[Proposals]:

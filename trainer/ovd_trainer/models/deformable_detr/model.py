@@ -34,6 +34,8 @@ EPSILON = 1e-5
 
 
 class DeformableDetr(DetectionModel):
+    has_onnx = True
+
     def __init__(self, settings: DetrSettings, text_width: int, goat: GoatSettings) -> None:
         super().__init__()
         self.settings = settings
@@ -74,8 +76,8 @@ class DeformableDetr(DetectionModel):
         _, states, boxes = self.predict(images, texts)
         logits = self._logits(self.text_heads[-1](states[-1]), texts).flatten(1)
         logits, pairs = logits.topk(min(limit, logits.shape[1]))
-        corners = _in_pixels(_pick(boxes[-1], pairs // len(texts)), images)
-        return list(map(Detections, corners, logits.sigmoid(), pairs % len(texts)))
+        corners = _in_pixels(_pick(boxes[-1], pairs // texts.shape[0]), images)
+        return list(map(Detections, corners, logits.sigmoid(), pairs % texts.shape[0]))
 
     def propose(self, images: Images, texts: Tensor) -> list[Proposals]:
         proposals = self._propose(*self._encode(images), texts)

@@ -39,6 +39,7 @@ class Prediction(NamedTuple):
 
 class Owl(DetectionModel):
     text: OwlText
+    has_onnx = True
     trained_threshold = 0.4
     free_text_threshold = 0.13
 
@@ -82,12 +83,22 @@ class Owl(DetectionModel):
         return {name: value / max(vocabulary.step_objects, 1) for name, value in sums.items()}
 
     def detect(self, images: Images, texts: Tensor, limit: int, masks: bool = False) -> list[Detections]:
-        scores, boxes, sources = self.predict(images, self.pretrained(images), texts)
+        return self._best(self.predict(images, self.pretrained(images), texts), images.sizes, limit)
+
+    def detect_one(self, picture: Tensor, images: Images, texts: Tensor, limit: int) -> Detections:
+        features, boxes = self.pretrained.see_batch(picture)
+        boxes = boxes.flatten(1, 2)
+        patches = Patches(features, boxes, torch.ones_like(boxes[..., 0], dtype=torch.bool))
+        return self._best(self.predict(images, patches, texts, lazily=False), images.sizes, limit)[0]
+
+    def _best(self, prediction: Prediction, sizes: Tensor, limit: int) -> list[Detections]:
+        scores, boxes, sources = prediction
+        count = sources.shape[0]  # `len` would fix the number of queries in an exported graph
         found = []
-        for own_scores, own_boxes, size in zip(scores, boxes, images.sizes, strict=True):
+        for own_scores, own_boxes, size in zip(scores, boxes, sizes, strict=True):
             best, pairs = own_scores.flatten().topk(min(CANDIDATES * limit, own_scores.numel()))
-            queries = pairs % len(texts)
-            corners = clip(own_boxes[pairs // len(texts), sources[queries]], size)
+            queries = pairs % count
+            corners = clip(own_boxes[pairs // count, sources[queries]], size)
             kept = batched_nms(corners, best, queries, self.settings.nms)[:limit]
             kept = kept[best[kept] > 0]
             found.append(Detections(corners[kept], best[kept], queries[kept]))

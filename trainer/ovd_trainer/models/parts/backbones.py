@@ -34,6 +34,7 @@ STAGES = ("layer1", "layer2", "layer3", "layer4")
 
 class Backbone(nn.Module, ABC):
     channels: Sequence[int]  # of each feature map
+    revision: str | None = None  # of the published weights; the latest, if none
     mean: Tensor
     std: Tensor
 
@@ -60,7 +61,9 @@ class Backbone(nn.Module, ABC):
 
     def fetch(self) -> Path:
         """The folder with the published weights, which are downloaded unless they are cached."""
-        return model_folder(self.repository, [WEIGHTS], lambda folder: (folder / WEIGHTS).is_file())
+        return model_folder(
+            self.repository, [WEIGHTS], lambda folder: (folder / WEIGHTS).is_file(), self.revision
+        )
 
     def published(self) -> dict[str, Tensor]:
         return load_file(self.fetch() / WEIGHTS)
@@ -173,12 +176,12 @@ class ClipBackbone(ResNetBackbone):
         return maps
 
     def fetch(self) -> Path:
-        return clip_folder(self.repository)
+        return clip_folder(self.repository, self.revision)
 
     def published(self) -> dict[str, Tensor]:
         from ovd_corpus.image_encoder import load_image_tower
 
-        return load_image_tower(self.repository).state_dict()
+        return load_image_tower(self.repository, self.revision).state_dict()
 
 
 def build_backbone(settings: BackboneSettings) -> Backbone:
