@@ -1,9 +1,8 @@
-import shutil
-
 import pytest
 
 from ovd_manifests.store import Store
 from ovd_pipeline.reports.shards import shards_page
+from tests.browser import open_page
 from tests.pipeline.helpers import coco, run, write, write_coco
 
 HOSTILE = '<img src=x onerror="document.title=1">{{ 7*7 }}</script>'
@@ -19,20 +18,7 @@ def page(tiny, tmp_path_factory):
 
 
 def test_in_a_browser(page):
-    if not shutil.which("chromium"):
-        pytest.skip("needs Chromium")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        flags = [
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--host-resolver-rules=MAP * ~NOTFOUND",
-        ]
-        tab = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
-        requests = []
-        tab.on("request", lambda request: requests.append(request.url))
-        tab.goto(page.as_uri())
+    with open_page(page) as tab:
         assert (tab.title(), tab.locator(".card:visible").count()) == ("out", 6)
         assert tab.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
         tab.fill("#search", "ONERROR")
@@ -42,7 +28,6 @@ def test_in_a_browser(page):
         assert (tab.inner_text("#shown"), tab.locator(".hit").count()) == ("2", 32)
         assert tab.locator("tr", has_text="empty image").inner_text().split("\t")[1:] == ["1", "2"]
         assert "Novel classes mentioned" in tab.inner_text("body")
-        assert [url for url in requests if not url.startswith("data:")] == [page.as_uri()]
 
 
 def test_shards_without_captions(tiny, tmp_path):
