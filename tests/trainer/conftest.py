@@ -1,4 +1,8 @@
 import sys
+import threading
+from contextlib import ExitStack
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -26,6 +30,22 @@ def command(monkeypatch, tmp_path):
 
     monkeypatch.chdir(tmp_path)
     return run
+
+
+@pytest.fixture
+def web_server(monkeypatch):
+    """Serves a folder on loopback, and returns its address with the password SECRET in it."""
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "log_message", lambda *_: None)
+    with ExitStack() as running:
+
+        def serve(folder):
+            handler = partial(SimpleHTTPRequestHandler, directory=folder)
+            server = running.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), handler))
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+            running.callback(server.shutdown)
+            return f"http://me:SECRET@127.0.0.1:{server.server_port}"
+
+        yield serve
 
 
 @pytest.fixture

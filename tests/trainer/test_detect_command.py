@@ -3,9 +3,6 @@
 import json
 import shutil
 import sys
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import av
@@ -142,15 +139,10 @@ def test_odd_names_get_pictures_of_their_own(command, trained):
     assert len({row["picture"].casefold() for row in listing()}) == len(names) == len(visible()) - 1
 
 
-def test_a_folder_on_a_web_server_and_its_password(command, trained, photos, capsys, monkeypatch):
-    monkeypatch.setattr(SimpleHTTPRequestHandler, "log_message", lambda *_: None)
-    handler = partial(SimpleHTTPRequestHandler, directory=photos)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://me:SECRET@127.0.0.1:{server.server_port}"
-        assert command("detect", trained, f"{url}/", "--out", "all") == 0
-        assert command("detect", trained, f"{url}/day%200/0.png?sig=SECRET", "--out", "one") == 0
-        server.shutdown()
+def test_a_folder_on_a_web_server_and_its_password(command, trained, photos, web_server, capsys):
+    url = web_server(photos)
+    assert command("detect", trained, f"{url}/", "--out", "all") == 0
+    assert command("detect", trained, f"{url}/day%200/0.png?sig=SECRET", "--out", "one") == 0
     assert counts("all") == COUNTS and counts("one") == COUNTS[:1]
     written = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
     assert b"SECRET" not in written and "SECRET" not in "".join(capsys.readouterr())
