@@ -13,7 +13,7 @@ from torch.export import Dim
 
 from ovd_trainer.data.batches import PAD_MULTIPLE, pad_images
 from ovd_trainer.inference.export.graph import Graph
-from ovd_trainer.inference.export.operators import OPSET, deformable_sampling, resizing
+from ovd_trainer.inference.export.operators import OPSET, deformable_sampling, remainder, resizing
 from ovd_trainer.recipe import InferenceSettings
 
 PREPARED = ("resized", "padded", "size", "original_size")
@@ -40,7 +40,10 @@ def trace(graph: Graph, rows: Tensor, settings: InferenceSettings) -> onnx.Model
             output_names=OUTPUTS,
             opset_version=OPSET,
             dynamic_shapes=({1: Dim.AUTO, 2: Dim.AUTO}, padded, None, None, {0: Dim.DYNAMIC}),
-            custom_translation_table={torch.ops.ovdkit.sample.default: deformable_sampling},
+            custom_translation_table={
+                torch.ops.ovdkit.sample.default: deformable_sampling,
+                torch.ops.aten.remainder.Scalar: remainder,
+            },
             verbose=False,
         )
     assert program is not None

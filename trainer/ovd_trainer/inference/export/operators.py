@@ -1,4 +1,4 @@
-"""The two parts of an exported model that are written in ONNX's own operators."""
+"""The parts of an exported model that are written in ONNX's own operators."""
 
 from typing import Any
 
@@ -50,6 +50,11 @@ def resizing(settings: InferenceSettings, ir_version: int) -> onnx.ModelProto:
             original_size = Gather (original_shape, swap)
         }}
     """)
+
+
+def remainder(values: Any, divisor: Any) -> Any:
+    """Of whole numbers. The exporter's own cannot divide by a size that varies."""
+    return op.Mod(values, divisor)
 
 
 def deformable_sampling(values: Any, levels: Any, locations: Any, weights: Any) -> Any:
