@@ -178,3 +178,8 @@ def test_tiles_find_each_object_once_wherever_the_cuts_fall(detector, monkeypatc
     overlaps = iou(np.array([each.bbox for each in found]), np.array(true))
     assert len(found) == len(true) and overlaps.max(axis=0).min() > 0.7
     assert len(detector.detect(picture, "red", 0.5)) < len(true)
+
+
+def test_boxes_in_the_padding_are_not_reported(tiny_owl):
+    found = Detector(tiny_owl, ["model.keep_padding=true"]).detect(painted().resize((96, 40)), "red", 0)
+    assert found and all(min(each.bbox[2:]) > 0 for each in found)

@@ -13,6 +13,8 @@ from ovd_trainer.inference.finding import Found
 from ovd_trainer.inference.overlaps import iou, survivors
 from ovd_trainer.models.base import DetectionModel
 
+LEAST_SIDE = 0.01  # pixels, to which boxes are rounded
+
 
 class Rule(NamedTuple):
     classes: list[str | None]  # for each query, the trained class that it names
@@ -28,6 +30,8 @@ class Rule(NamedTuple):
         return found.take(found.scores >= self.thresholds[found.queries])
 
     def without_rivals(self, found: Found) -> Found:
+        """Nor the boxes that lie wholly outside the picture, which clipping has left with no area."""
+        found = found.take(found.boxes[:, 2:].min(axis=1) >= LEAST_SIDE)
         if not self.membership.any():
             return found
         same_object = iou(found.boxes, found.boxes) > self.overlap

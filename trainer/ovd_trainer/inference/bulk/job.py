@@ -159,9 +159,7 @@ class Job:
         row = msgspec.json.format(msgspec.json.encode([self._row(shot, entry)]))
         listing.write((b"," if summary.images + summary.frames else b"[") + row[1:-2])
         if add_labels and copy:
-            add_labels(
-                Labelled(copy, entry.size, [each for each in entry.detections if min(each.bbox[2:]) > 0])
-            )
+            add_labels(Labelled(copy, entry.size, entry.detections))
         summary.images += shot.frame is None
         summary.frames += shot.frame is not None
         summary.videos += shot.frame is not None and shot.frame.number == 0

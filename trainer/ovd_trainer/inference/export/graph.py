@@ -6,7 +6,7 @@ from torchvision.ops import box_iou
 
 from ovd_trainer.calibration import Calibration
 from ovd_trainer.data.batches import Images
-from ovd_trainer.inference.rule import rival_groups
+from ovd_trainer.inference.rule import LEAST_SIDE, rival_groups
 from ovd_trainer.inference.search import MOST_DETECTIONS, Search
 
 # Each round settles one more link of a chain in which every box overlaps the next. Real ones have a few.
@@ -47,7 +47,9 @@ class Graph(nn.Module):
         boxes, scores, labels, _ = self.model.detect_one(resized, images, queries[:, :-2], self.limit)
         ends = original_size.float().repeat(2)
         boxes = (boxes * ends / size.repeat(2)).clamp(min=0).minimum(ends)
-        kept = self._without_rivals(boxes, queries[labels, -1].long(), scores >= queries[:, -2].min())
+        has_area = (boxes[:, 2:] - boxes[:, :2]).amin(dim=1) >= LEAST_SIDE
+        is_candidate = has_area & (scores >= queries[:, -2].min())
+        kept = self._without_rivals(boxes, queries[labels, -1].long(), is_candidate)
         kept = kept[scores[kept] >= queries[labels[kept], -2]]
         return boxes[kept], scores[kept], labels[kept]
 
