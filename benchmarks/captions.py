@@ -53,6 +53,8 @@ def run(data: Path) -> Iterator[Result]:
     best = max(rates, key=rates.__getitem__)
     plain = f"`generate`, batch {best}", rates[best]
     yield rate.beside(*plain)
+    _, alone = whole_command(items, "--set", "captions_per_object=0")
+    yield alone.beside("with captions too", rate.value)
     if in_int8:
         precision = str(choose_dtype(device)).removeprefix("torch.")
         _, like_for_like = whole_command(items[: objects // 3], "--set", f"precision={precision}")
