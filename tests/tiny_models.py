@@ -5,14 +5,14 @@ from pathlib import Path
 
 import torch
 
-from ovd_corpus.hardware import choose_dtype, default_device
+from ovd_corpus.hardware import default_device, fastest_dtype
 
 WORDS = (
     " red blue green small large old new wooden shiny soft round flat on near under beside holding table wall"
     " floor window street grass water light shadow corner field room cloth"
 )
 # How far a component of the tiny CLIP's embeddings may be off, in the precision that this machine uses.
-ROUNDING = 1e-3 if choose_dtype(default_device()) == torch.float32 else 1e-2
+ROUNDING = 1e-3 if fastest_dtype(default_device()) == torch.float32 else 1e-2
 
 
 def write_tiny_clip(folder: Path, seed: int = 0) -> str:

@@ -102,11 +102,6 @@ def compile_obstacle(device: torch.device) -> str | None:
     return missing_build_tool()
 
 
-def can_compile(device: torch.device) -> bool:
-    """Whether torch.compile can make GPU kernels here."""
-    return device.type == "cuda" and compile_obstacle(device) is None
-
-
 def _apple_gpu() -> torch.device:
     if os.environ["OVD_DEVICE"] != "mps":
         raise UserError("OVD_DEVICE can only be mps, for an Apple GPU; CUDA_VISIBLE_DEVICES chooses NVIDIA's")

@@ -11,9 +11,9 @@ from PIL import Image
 from safetensors import safe_open
 
 from ovd_corpus.clip_files import WEIGHTS, clip_config, clip_folder
-from ovd_corpus.hardware import Precision, choose_dtype, default_device
+from ovd_corpus.hardware import Precision, default_device, fastest_dtype
 
-IMAGES_PER_BATCH = {"cpu": 4, "cuda": 256}
+IMAGES_PER_BATCH = {"cpu": 4, "mps": 32, "cuda": 256}
 
 
 def load_image_tower(name: str, revision: str | None = None) -> Any:
@@ -39,7 +39,7 @@ class ImageEncoder:
         precision: Precision = "auto",
     ) -> None:
         self.device = device or default_device()
-        self.dtype = choose_dtype(self.device, precision)
+        self.dtype = fastest_dtype(self.device, precision)
         self.tower = load_image_tower(name, revision).to(self.device, memory_format=torch.channels_last)
         self.width: int = clip_config(clip_folder(name, revision))["model_cfg"]["embed_dim"]
         self.side = int(np.max(self.tower.image_size))
@@ -57,6 +57,6 @@ class ImageEncoder:
         embeddings = [torch.zeros(0, self.width, device=self.device)]
         for start in range(0, len(pixels), size):
             batch = torch.from_numpy(np.stack(pixels[start : start + size])).to(self.device)
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
                 embeddings.append(self.tower(((batch - self.mean) / self.std).permute(0, 3, 1, 2)))
         return torch.nn.functional.normalize(torch.cat(embeddings).float(), dim=-1).cpu().numpy()

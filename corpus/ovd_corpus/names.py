@@ -22,6 +22,8 @@ def concept_name(name: str) -> str:
 def folded(name: str) -> str:
     """Without case, accents or underscores, for comparing word by word."""
     letters = unicodedata.normalize("NFKD", name.casefold().replace("_", " "))
+    if letters.isascii():  # as nearly every caption is, and the loop below is slow
+        return letters
     return "".join(letter for letter in letters if not unicodedata.combining(letter))
 
 

@@ -16,10 +16,10 @@ from safetensors import safe_open
 
 from ovd_corpus.clip_files import WEIGHTS, clip_config, clip_folder
 from ovd_corpus.encoders import Encoder
-from ovd_corpus.hardware import Precision, choose_dtype, default_device
+from ovd_corpus.hardware import Precision, default_device, fastest_dtype
 
 ROW_LENGTH = 96  # longer rows share more and waste less, but attention grows with the square
-ROWS_PER_BATCH = {"cpu": 8, "cuda": 512}
+ROWS_PER_BATCH = {"cpu": 8, "mps": 64, "cuda": 512}
 
 
 class Row(NamedTuple):
@@ -29,8 +29,12 @@ class Row(NamedTuple):
 
 
 class TextEncoder(Encoder):
-    def __init__(self, tower: TextTransformer) -> None:
+    def __init__(self, tower: TextTransformer, dtype: torch.dtype = torch.float32) -> None:
+        """It takes the tower over."""
         self.tower = tower.eval().requires_grad_(False)
+        for block in tower.transformer.resblocks:  # the residual stream and the norms stay in float32
+            block.attn.to(dtype)
+            block.mlp.to(dtype)
         self.tokenizer = SimpleTokenizer()
         self.width = tower.output_dim
 
@@ -56,12 +60,7 @@ class TextEncoder(Encoder):
                 {key: file.get_tensor(prefix + key) for key in tower.state_dict()}, assign=True
             )
         tower.attn_mask = None  # each batch brings its own
-        tower.to(device, torch.float32)
-        dtype = choose_dtype(device, precision)
-        for block in tower.transformer.resblocks:  # the residual stream and the norms stay in float32
-            block.attn.to(dtype)
-            block.mlp.to(dtype)
-        return cls(tower)
+        return cls(tower.to(device, torch.float32), fastest_dtype(device, precision))
 
     def encode(self, texts: Sequence[str]) -> np.ndarray:
         tokens = {text: self._tokenize(text) for text in set(texts)}
@@ -95,7 +94,7 @@ class TextEncoder(Encoder):
         ends = torch.tensor([index * length + end for index, row in enumerate(rows) for end in row.ends])
         states = tower.token_embedding(tokens) + tower.positional_embedding[depths]
         mask = ancestor_mask(depths)[:, None]
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             states = tower.transformer(states, attn_mask=mask)
         pooled = tower.ln_final(states.flatten(0, 1)[ends.to(device)])
         return torch.nn.functional.normalize(pooled @ tower.text_projection, dim=-1)

@@ -34,6 +34,8 @@ def task_of(folder, name, units, build, **options):
 def test_a_task_without_a_model_gets_every_core():
     nodes = [{"CPU": 16, "GPU": 1, "memory": 64 * GIB}, {"CPU": 8, "memory": 2 * GIB}]
     assert share_out(nodes, Needs()) == Hardware(gpus=1, threads=16, workers=1)
+    assert share_out(nodes, Needs(), per_gpu=3) == Hardware(gpus=1, threads=5, workers=3)
+    assert share_out(nodes, Needs(), per_gpu=99) == Hardware(gpus=1, threads=1, workers=16)
     assert share_out(nodes, ONE_CORE, threads=8) == Hardware(gpus=0, threads=1, workers=16 + 4)
     assert share_out(nodes, Needs(gpu=False)) == Hardware(gpus=0, threads=4, workers=4 + 1)
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from ovd_corpus.names import name_key
+from ovd_manifests.errors import UserError
 from ovd_pipeline.captioning.interface import Crop
 from ovd_pipeline.captioning.local import LocalWriter
 from ovd_pipeline.captioning.phrases import (
@@ -77,6 +78,13 @@ def test_sampling_stops_when_a_crop_has_its_captions():
     captioner = Scripted(" red.", " blue.", " soft" * 25 + ".")
     assert sorted(caption(captioner, captions_per_object=2, seed=1)) == ["cup blue.", "cup red."]
     assert len(captioner.rows) < 25 * captioner.rounds
+
+
+def test_logits_that_have_overflowed_are_refused():
+    captioner = Scripted(" on a table.")
+    captioner.logits = lambda: torch.full((1, len(TOKENIZER)), torch.inf)
+    with pytest.raises(UserError, match="precision=float32"):
+        caption(captioner)
 
 
 def test_free_syntax():

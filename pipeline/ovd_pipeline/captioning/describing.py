@@ -4,7 +4,7 @@ Nothing is sampled. Usually an answer's first token decides the choice. If it do
 "light blue" and "light green"), the captioner is asked how the answer goes on from there.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +27,7 @@ class _Answer:
     name: str
     question: Question
     spellings: dict[str, str]
+    beginnings: dict[str, set[str]]  # from each beginning of a spelling to the choices that have it
     found: Counter[str] = field(default_factory=Counter)  # each choice's probability
     doubts: Counter[str] = field(default_factory=Counter)  # how much more it may have
 
@@ -38,8 +39,8 @@ class _Answer:
             begun = text.lstrip().casefold()
             if not begun:
                 continue
-            possible = {choice for word, choice in self.spellings.items() if word.startswith(begun)}
-            if begun in self.spellings and not self._others_extend(begun):
+            possible = self.beginnings.get(begun)
+            if begun in self.spellings and len(self.beginnings[begun]) == 1:
                 self._add(self.found, {self.spellings[begun]}, weight)
             elif possible and weight >= WORTH_FOLLOWING:
                 undecided.append((text, weight))
@@ -54,7 +55,7 @@ class _Answer:
 
     def leave_open(self, said: str, weight: float) -> None:
         begun = said.lstrip().casefold()
-        self._add(self.doubts, {c for word, c in self.spellings.items() if word.startswith(begun)}, weight)
+        self._add(self.doubts, self.beginnings.get(begun, set()), weight)
 
     def phrases(self) -> tuple[list[str], list[str]]:
         total, choices = self.found.total(), dict.fromkeys(self.spellings.values())
@@ -63,19 +64,24 @@ class _Answer:
         shares = {choice: self.found[choice] / total for choice in choices}
         return self.question.verdict(self.name, shares, {each: self.doubts[each] / total for each in choices})
 
-    def _others_extend(self, spelling: str) -> bool:
-        own = self.spellings[spelling]
-        return any(word.startswith(spelling) and choice != own for word, choice in self.spellings.items())
-
     @staticmethod
     def _add(counts: Counter[str], choices: set[str], weight: float) -> None:
         counts.update(dict.fromkeys(choices, weight))
+
+
+def _beginnings_of(spellings: dict[str, str]) -> dict[str, set[str]]:
+    beginnings = defaultdict(set)
+    for word, choice in spellings.items():
+        for length in range(len(word) + 1):
+            beginnings[word[:length]].add(choice)
+    return dict(beginnings)
 
 
 class Describer:
     def __init__(self, settings: CaptionSettings) -> None:
         self.settings = settings
         self.spellings = [question.spellings() for question in settings.questions]
+        self.beginnings = list(map(_beginnings_of, self.spellings))
         self._suited: dict[str, list[int]] = {}
 
     def questions_for(self, crop: Crop) -> list[int]:
@@ -88,7 +94,7 @@ class Describer:
     def describe(self, crops: Sequence[Crop], next_tokens: NextTokens) -> list[tuple[list[str], list[str]]]:
         """Each crop's descriptions and negatives."""
         answers = [
-            _Answer(number, crop.name, self.settings.questions[at], self.spellings[at])
+            _Answer(number, crop.name, self.settings.questions[at], self.spellings[at], self.beginnings[at])
             for number, crop in enumerate(crops)
             for at in self.questions_for(crop)
         ]

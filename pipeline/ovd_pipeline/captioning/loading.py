@@ -5,7 +5,7 @@ import runpy
 import torch
 
 from ovd_corpus.fast_paths import FastPaths
-from ovd_corpus.hardware import choose_dtype
+from ovd_corpus.hardware import choose_dtype, fastest_dtype
 from ovd_corpus.int8 import has_int8
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import ModelRef
@@ -28,6 +28,12 @@ def wants_int8(settings: CaptionSettings, device: torch.device) -> bool:
     return is_possible and (is_measured or settings.precision == "int8")
 
 
+def captioner_dtype(settings: CaptionSettings, device: torch.device) -> torch.dtype:
+    """Unasked, float16 is only for the captioner that is known to stay within its range."""
+    choose = fastest_dtype if settings.captioner == CAPTIONER else choose_dtype
+    return choose(device, "auto" if settings.precision == "int8" else settings.precision)
+
+
 def load_writer(
     reference: ModelRef, settings: CaptionSettings, device: torch.device, paths: FastPaths
 ) -> Writer:
@@ -41,7 +47,7 @@ def load_writer(
 
 
 def load_captioner(reference: ModelRef, settings: CaptionSettings, device: torch.device) -> Captioner:
-    dtype = choose_dtype(device, "auto" if settings.precision == "int8" else settings.precision)
+    dtype = captioner_dtype(settings, device)
     captioner = _load(reference, settings, device, dtype)
     if wants_int8(settings, device) and not isinstance(captioner, SmolVLM):
         raise UserError(f"precision=int8 is for SmolVLM and Idefics3, not for '{settings.captioner}'")

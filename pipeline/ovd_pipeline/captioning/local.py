@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from PIL import Image
 
+from ovd_corpus.compiling import Compiler
+from ovd_corpus.fast_paths import FastPaths
 from ovd_pipeline.captioning.caption_rules import opening_for, samples_per_round
 from ovd_pipeline.captioning.describing import Describer
 from ovd_pipeline.captioning.interface import Answering, Captioner, Crop, Request, Texts, Turn
 from ovd_pipeline.captioning.sampler import Sampler, top_k
 from ovd_pipeline.captioning.settings import CaptionSettings
 from ovd_pipeline.captioning.shared_prompt import SharedPromptDecoder
+from ovd_pipeline.captioning.smolvlm import SmolVLM
 
 TOKENS_READ = 64  # of each answer's likeliest
 
@@ -23,6 +26,17 @@ class LocalWriter:
         self.sampler = Sampler(captioner.tokenizer, captioner.end_tokens, settings)
         self.answers_questions = isinstance(captioner, Answering)
         self.describer = Describer(settings)
+        decoder = getattr(captioner, "decoder", None)
+        self.decoder = decoder if isinstance(decoder, SharedPromptDecoder) else None
+
+    def speed_up(self, paths: FastPaths, compile: bool, triton: bool, cuda_graphs: bool) -> None:
+        """For the shared-prompt path on an NVIDIA GPU. Each way must prove itself before it is used."""
+        if not self.decoder or self.decoder.model.device.type != "cuda":
+            return
+        compiler = Compiler(paths, self.decoder.model.device, self.decoder.model.dtype, compile)
+        self.decoder.speed_up(compiler, triton, cuda_graphs)
+        if isinstance(self.captioner, SmolVLM):
+            compiler.layers(self.captioner.model.model.vision_model.encoder.layers)
 
     def prepare(self, crop: Image.Image) -> Any:
         return self.captioner.prepare(crop)
@@ -37,8 +51,8 @@ class LocalWriter:
 
     def release(self) -> None:
         """Free the caches, after running out of memory."""
-        if isinstance(decoder := getattr(self.captioner, "decoder", None), SharedPromptDecoder):
-            decoder.release()
+        if self.decoder:
+            self.decoder.release()
 
     @torch.inference_mode()
     def _batch(self, crops: Sequence[Crop]) -> list[Texts]:

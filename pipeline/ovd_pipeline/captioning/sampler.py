@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ovd_manifests.errors import UserError
 from ovd_pipeline.captioning.caption_rules import Collection
 from ovd_pipeline.captioning.interface import Crop, Decoding
 from ovd_pipeline.captioning.settings import CaptionSettings
@@ -120,6 +121,8 @@ def draw_tokens(
 ) -> np.ndarray:
     """Temperature and nucleus sampling among the top k: a token for each row number and uniform draw."""
     probabilities = torch.softmax(values.float() / settings.temperature, dim=-1).cpu().numpy()
+    if np.isnan(probabilities[:, 0]).any():
+        raise UserError("the captioner's logits are not finite: try again with --set precision=float32")
     cumulative = probabilities.cumsum(axis=1)
     last = np.minimum((cumulative < settings.top_p).sum(axis=1), cumulative.shape[1] - 1)
     mass = cumulative[np.arange(len(last)), last]

@@ -9,14 +9,15 @@ import torch
 from PIL import Image
 
 from ovd_corpus.cpu_layers import ROUGH, plain_attention, tune_for_cpu
-from ovd_corpus.hardware import can_compile
 from ovd_corpus.int8 import use_int8
 from ovd_pipeline.captioning.interface import Decoding, Request
 from ovd_pipeline.captioning.patch_merging import encode_merging, patch_counts
 from ovd_pipeline.captioning.pretrained import SharingPrompts
-from ovd_pipeline.captioning.shared_prompt import FUSED, SharedPromptDecoder
+from ovd_pipeline.captioning.shared_prompt import SharedPromptDecoder
+from ovd_pipeline.captioning.tree_attention import FUSED
 
-CROPS_PER_VISION_BATCH = {"cpu": 1, "cuda": 64}  # on a CPU, one crop's activations stay in the cache
+# On a processor, one crop's activations stay in the cache.
+CROPS_PER_VISION_BATCH = {"cpu": 1, "mps": 8, "cuda": 64}
 
 
 class Square(NamedTuple):
@@ -49,10 +50,7 @@ class SmolVLM(SharingPrompts):
 
         if in_int8:
             use_int8(model)
-        if can_compile(self.device):
-            for layer in model.model.vision_model.encoder.layers:
-                layer.compile()
-        elif self.device.type == "cpu":
+        if self.device.type == "cpu":
             tune_for_cpu(model)
         if in_int8 and model.dtype == torch.bfloat16:
             model.config.vision_config._attn_implementation = ROUGH

@@ -4,7 +4,7 @@ import os
 import sys
 
 from ovd_manifests.cli import new_app, run
-from ovd_pipeline.cli import captioner, cluster, corpus, datasets, outputs, shards
+from ovd_pipeline.cli import captioner, cluster, corpus, datasets, doctor, outputs, shards
 
 app = new_app("Turn box datasets into training shards for open-vocabulary detection.")
 app.command("captions", help="Write shards with pseudo captions for every object.")(shards.make_shards)
@@ -17,6 +17,7 @@ app.command()(datasets.download)
 app.command()(datasets.inspect)
 app.command()(outputs.report)
 app.command()(outputs.verify)
+app.command()(doctor.doctor)
 app.command()(cluster.fetch)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(cluster.node)
 

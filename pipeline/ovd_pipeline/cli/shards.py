@@ -58,10 +58,10 @@ def make_shards(
 
         if address not in (None, "local") or share != (1, 1):
             raise UserError("--dry-run times this machine alone: leave out --address and --part")
-        with Rehearsal(workers, spec.threads) as rehearsal:
+        with Rehearsal(workers, spec.threads, spec.workers_per_gpu) as rehearsal:
             print(forecast_job(check_job(spec, store, with_captions, source), rehearsal))
         return
-    with Runner(address, workers, spec.threads, nodes) as runner:
+    with Runner(address, workers, spec.threads, nodes, spec.workers_per_gpu) as runner:
         manifest = run_job(spec, store, runner, with_captions, source, share)
     if manifest is None:
         print(f"part {part} is done; the last part, or a rerun without --part, completes {store.show()}")

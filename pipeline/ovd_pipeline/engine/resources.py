@@ -21,13 +21,17 @@ class Hardware(NamedTuple):
     workers: int  # how many there is room for
 
 
-def share_out(nodes: Sequence[Mapping[str, float]], needs: Needs, threads: int | None = None) -> Hardware:
+def share_out(
+    nodes: Sequence[Mapping[str, float]], needs: Needs, threads: int | None = None, per_gpu: int = 1
+) -> Hardware:
     """`nodes` are Ray's accounts of their resources, and `threads` is the user's wish."""
     threads = needs.threads or threads
     if needs.gpu and (gpu_nodes := [node for node in nodes if node.get("GPU")]):
         cores_for_each = min(node["CPU"] // node["GPU"] for node in gpu_nodes)
         gpus = int(sum(node["GPU"] for node in gpu_nodes))
-        return Hardware(gpus, int(max(1, min(cores_for_each, threads or MOST_THREADS_BESIDE_A_GPU))), gpus)
+        per_gpu = int(max(1, min(per_gpu, cores_for_each)))
+        threads = min(int(cores_for_each) // per_gpu, threads or MOST_THREADS_BESIDE_A_GPU)
+        return Hardware(gpus, max(1, threads), gpus * per_gpu)
     most_cores = int(max(node["CPU"] for node in nodes))
     threads = min(threads or (1 if most_cores <= 4 else 4), most_cores)
     room = (min(node["CPU"] // threads, max(1, node["memory"] // needs.memory)) for node in nodes)

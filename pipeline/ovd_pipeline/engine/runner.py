@@ -62,12 +62,14 @@ class Runner(ExitStack):
         workers: int | None = None,
         threads: int | None = None,
         nodes: int = 0,
+        per_gpu: int = 1,
     ) -> None:
         """With `nodes`, a cluster that is still starting is waited for, until it has that many."""
         super().__init__()
         self.address = None if address == "local" else address
         self.workers = workers
         self.threads = threads
+        self.per_gpu = per_gpu
         self.nodes = nodes if self.address else 0
 
     @cached_property
@@ -85,7 +87,7 @@ class Runner(ExitStack):
         return self.hardware_for(Needs())
 
     def hardware_for(self, needs: Needs) -> Hardware:
-        return share_out(self._nodes, needs, self.threads)
+        return share_out(self._nodes, needs, self.threads, self.per_gpu)
 
     @cached_property
     def _nodes(self) -> list[dict[str, float]]:
@@ -113,11 +115,11 @@ class _Crew:
     def __init__(self, ray: Any) -> None:
         self.ray = ray
         self.idle: list[Any] = []
-        self.idle_resources: dict[str, int] = {}
+        self.idle_resources: dict[str, float] = {}
         self.guards: list[Any] = []  # each does nothing but hold a faulty GPU, so that no other is given it
 
     def hire(self, hardware: Hardware) -> Any:
-        resources = {"num_cpus": hardware.threads, "num_gpus": min(1, hardware.gpus)}
+        resources = {"num_cpus": hardware.threads, "num_gpus": hardware.gpus / hardware.workers}
         while self.idle and resources != self.idle_resources:
             self.ray.kill(self.idle.pop())
         self.idle_resources = resources

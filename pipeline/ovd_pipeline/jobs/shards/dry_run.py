@@ -29,8 +29,8 @@ CLASSES_EACH_THREAD = 64
 class Rehearsal(Runner):
     """Remembers its tasks, and embeds only the first few classes."""
 
-    def __init__(self, workers: int | None = None, threads: int | None = None) -> None:
-        super().__init__(workers=workers, threads=threads)
+    def __init__(self, workers: int | None = None, threads: int | None = None, per_gpu: int = 1) -> None:
+        super().__init__(workers=workers, threads=threads, per_gpu=per_gpu)
         self.tasks: list[Task] = []
 
     def workers_for(self, task: Task | None = None) -> int:

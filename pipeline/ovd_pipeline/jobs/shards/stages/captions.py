@@ -55,6 +55,8 @@ class CaptionStage:
                 f"captioner '{spec.captioner}' answers no questions, so it gives no descriptions: "
                 "use a chat model, or ask it for captions"
             )
+        if isinstance(self.writer, LocalWriter):
+            self.writer.speed_up(self.fast_paths, spec.compile, spec.triton, spec.cuda_graphs)
         self.selector = None
         if spec.selects:
             from ovd_pipeline.jobs.shards.stages.selecting import ClipSelector  # open_clip is slow to import

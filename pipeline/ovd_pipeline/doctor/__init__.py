@@ -1,0 +1,1 @@
+"""ovd-pipeline doctor: whether this machine captions and embeds correctly, and how fast."""
