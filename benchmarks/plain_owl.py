@@ -10,6 +10,7 @@ from torchvision.ops import batched_nms, box_convert
 from transformers import OwlViTForObjectDetection, OwlViTProcessor
 
 from ovd_corpus.hardware import choose_dtype, default_device
+from ovd_corpus.owl_files import owl_folder
 from ovd_trainer.inference.finding import Found
 
 MODEL = "google/owlvit-base-patch32"
@@ -24,8 +25,9 @@ class PlainOwl:
     def __init__(self, names: Sequence[str]) -> None:
         self.device = default_device()
         self.dtype = choose_dtype(self.device)
-        self.processor = OwlViTProcessor.from_pretrained(MODEL)
-        self.model = OwlViTForObjectDetection.from_pretrained(MODEL, attn_implementation="sdpa")
+        folder = owl_folder(MODEL)
+        self.processor = OwlViTProcessor.from_pretrained(folder)
+        self.model = OwlViTForObjectDetection.from_pretrained(folder, attn_implementation="sdpa")
         self.model.to(self.device).eval().requires_grad_(False)
         self.model.owlvit.vision_model.to(self.dtype)
         self.model.layer_norm.to(self.dtype)

@@ -9,6 +9,7 @@ from ovd_manifests.hub import model_folder
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 PATTERNS = ("*.json", "merges.txt", WEIGHTS)
+TOKENIZERS = (("tokenizer.json",), ("merges.txt", "vocab.json", "tokenizer_config.json"))  # either serves
 CLASSES = {"owlvit": "OwlViTForObjectDetection", "owlv2": "Owlv2ForObjectDetection"}
 
 
@@ -29,7 +30,7 @@ def owl_folder(name: str, revision: str | None = None) -> Path:
     """The files of a Hugging Face repository, or of a folder like one."""
 
     def is_complete(folder: Path) -> bool:
-        has_tokenizer = (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file()
+        has_tokenizer = any(all((folder / each).is_file() for each in files) for files in TOKENIZERS)
         return is_owl(folder) and has_tokenizer and (folder / WEIGHTS).is_file()
 
     return model_folder(name, PATTERNS, is_complete, revision)

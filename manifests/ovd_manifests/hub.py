@@ -8,6 +8,8 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.privacy import is_local_path, locate
 from ovd_manifests.store import Store
 
+LONGEST_WAIT = 86_400  # seconds. The Hub's client overflows on the huge ones that people set to mean no limit
+
 
 def model_folder(
     name: str, patterns: Sequence[str], is_complete: Callable[[Path], bool], revision: str | None = None
@@ -46,8 +48,9 @@ def _cached(repository: str, revision: str | None) -> Path:
 
 
 def _download(repository: str, patterns: Sequence[str], revision: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import constants, snapshot_download
 
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, LONGEST_WAIT)
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # the hub's and its HTTP client's errors share no base class
