@@ -55,6 +55,9 @@ def check_gpu(index: int = 0) -> None:
             f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)} "
             f"(compute capability {major}.{minor}): {_advice(capability)}. {ON_PROCESSORS}"
         )
+    # Newer versions of torch build Triton kernels even for plain operations, and crash if they cannot.
+    if missing_build_tool() and hasattr(torch.backends, "python_native"):
+        torch.backends.python_native.triton.disable()
 
 
 def driver_version() -> str | None:

@@ -93,3 +93,13 @@ def test_a_compiler_without_pythons_header_cannot_compile(monkeypatch, tmp_path)
     assert "Python.h is missing" in hardware.compile_obstacle(torch.device("cpu"))
     (tmp_path / "Python.h").touch()
     assert hardware.compile_obstacle(torch.device("cpu")) is None
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "python_native"), reason="this torch builds no kernels")
+def test_without_a_compiler_torch_builds_no_kernels_of_its_own(machine, monkeypatch):
+    machine((9, 0))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    hardware.default_device()
+    is_enabled = torch.backends.python_native.triton.enabled
+    torch.backends.python_native.triton.enable()
+    assert not is_enabled

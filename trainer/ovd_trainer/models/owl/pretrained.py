@@ -97,7 +97,7 @@ class PretrainedOwl(nn.Module):
         tokens = self._encode(self._embed(normalised, grid, rows, columns))
         features = self.norm(tokens[:, 1:] * tokens[:, :1]).unflatten(1, (rows, columns))
         if self.is_frozen and torch.is_autocast_enabled(pixels.device.type):
-            features = features.bfloat16()
+            features = features.to(torch.get_autocast_dtype(pixels.device.type))
         return features, self._boxes(features, grid)
 
     def _see(self, pictures: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
