@@ -5,6 +5,7 @@ packed into rows of prefix trees, each token masked to its ancestors, which give
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from ovd_corpus.encoders import Encoder
 from ovd_corpus.hardware import Precision, default_device, fastest_dtype
 
 ROW_LENGTH = 96  # longer rows share more and waste less, but attention grows with the square
+WORDS_REMEMBERED = 1 << 17
 ROWS_PER_BATCH = {"cpu": 8, "mps": 64, "cuda": 512}
 
 
@@ -36,6 +38,7 @@ class TextEncoder(Encoder):
             block.attn.to(dtype)
             block.mlp.to(dtype)
         self.tokenizer = SimpleTokenizer()
+        self._word_tokens = lru_cache(WORDS_REMEMBERED)(self.tokenizer.encode)
         self.width = tower.output_dim
 
     @classmethod
@@ -75,8 +78,14 @@ class TextEncoder(Encoder):
         position = {sequence: index for index, sequence in enumerate(sequences)}
         return embeddings.cpu().numpy()[[position[tokens[text]] for text in texts]]
 
+    def tokens_of(self, text: str) -> list[int]:
+        """open_clip's repair of a text takes longer than a GPU's embedding. Plain words need it only once."""
+        if text.isascii() and text.isprintable() and "&" not in text:
+            return [token for word in text.split() for token in self._word_tokens(word)]
+        return self.tokenizer.encode(text)
+
     def _tokenize(self, text: str) -> tuple[int, ...]:
-        body = self.tokenizer.encode(text)
+        body = self.tokens_of(text)
         room = self.tower.context_length - 2
         self.truncated += len(body) > room
         return (self.tokenizer.sot_token_id, *body[:room], self.tokenizer.eot_token_id)

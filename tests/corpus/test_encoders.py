@@ -35,6 +35,12 @@ def test_prefix_trees_give_open_clips_result(tiny_pair, texts):
     np.testing.assert_allclose(encoder.encode(texts), reference(model, texts), atol=1e-5)
 
 
+@given(st.lists(st.sampled_from([*"aB1 '.-<>;\\\t\x1bé", "'s", "&amp;", "Ã©", "<end_of_text>"])).map("".join))
+def test_remembered_words_give_open_clips_tokens(tiny_pair, text):
+    encoder, _ = tiny_pair
+    assert encoder.tokens_of(text) == encoder.tokenizer.encode(text)
+
+
 def test_long_texts_are_counted_and_no_text_is_fine(tiny_clip):
     encoder = TextEncoder.load(tiny_clip)
     encoder.encode(["tea " * 75, "tea " * 76])

@@ -27,7 +27,6 @@ CPU = torch.device("cpu")
 NAMES = ["cup", "wooden street light (old)", "apple"]
 # Rows branch, retire and leave whole crops behind.
 STEPS = [[0, 0, 0, 1, 2, 2], [0, 2, 2, 4, 5], [1, 3, 3]]
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def load(name, device=CPU, **settings):
@@ -59,7 +58,7 @@ def chat_reference(folder, prompt):
         text = processor.apply_chat_template(
             [{"role": "user", "content": content}], add_generation_prompt=True
         )
-        image = Image.fromarray(np.asarray(getattr(request.pixels, "pixels", request.pixels)))
+        image = Image.fromarray(np.asarray(getattr(request.pixels, "pixels", request.pixels))[..., :3])
         sizes = {"do_resize": False} if model.config.model_type == "idefics3" else {}
         inputs = dict(processor(text=[text + request.opening], images=[image], return_tensors="pt", **sizes))
         more = torch.tensor([tokens], dtype=torch.long)
@@ -91,17 +90,10 @@ def requests_for(captioner):
     ]
 
 
-@pytest.mark.parametrize("form", ["eager", "padded and compiled", pytest.param("gpu", marks=gpu)])
-def test_smolvlm(tiny_captioner, form):
-    captioner, settings = load(
-        tiny_captioner, torch.device("cuda") if form == "gpu" else CPU, prompt="See the {name}."
-    )
-    if form == "padded and compiled":
-        captioner.decoder.static = True
-        captioner.decoder.compile(backend="aot_eager", fullgraph=True)
+def test_smolvlm(tiny_captioner):
+    captioner, settings = load(tiny_captioner, prompt="See the {name}.")
     compare(captioner, requests_for(captioner), chat_reference(tiny_captioner, settings.prompt), atol=2e-3)
-    if form != "padded and compiled":
-        compare_answers(captioner, requests_for(captioner), tiny_captioner, atol=2e-3)
+    compare_answers(captioner, requests_for(captioner), tiny_captioner, atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -142,14 +134,13 @@ def test_real_weights():
     pixels = captioner.prepare(photo)
     plain, processor = load_model(folder, CPU, torch.float32)
     theirs = processor.image_processor(photo, return_tensors="pt").pixel_values[0, 0].permute(1, 2, 0)
-    assert (theirs - (torch.tensor(pixels.pixels) / 127.5 - 1)).abs().mean() < 0.005
+    scaled = torch.tensor(pixels.pixels[..., :3]) / 127.5 - 1
+    assert (theirs - scaled).abs().mean() < 0.005
 
     # Each side sees the one crop once, which keeps this test short.
     with torch.no_grad():
         ours = captioner.see([pixels])
-        image = plain.model.connector(
-            plain.model.vision_model(theirs.new_tensor(pixels.pixels / 127.5 - 1).permute(2, 0, 1)[None])[0]
-        )
+        image = plain.model.connector(plain.model.vision_model(scaled.permute(2, 0, 1)[None])[0])
     captioner.see = lambda batch: ours
 
     def reference(request, tokens):

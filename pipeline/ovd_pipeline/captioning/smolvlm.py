@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from PIL import Image
 
@@ -21,7 +22,7 @@ CROPS_PER_VISION_BATCH = {"cpu": 1, "mps": 8, "cuda": 64}
 
 
 class Square(NamedTuple):
-    pixels: np.ndarray
+    pixels: np.ndarray  # [side, side, 4], as Pillow keeps them: the last channel is padding
     scale: float  # the crop's own side, as a share of this one's
 
 
@@ -58,7 +59,9 @@ class SmolVLM(SharingPrompts):
         self.decoder = SharedPromptDecoder(model.model.text_model, model.lm_head, attend)
 
     def prepare(self, crop: Image.Image) -> Square:
-        pixels = np.asarray(crop.resize((self.side, self.side), self.resample))
+        resized = crop.resize((self.side, self.side), self.resample)
+        # `np.asarray` would copy them while holding the GIL, which the thread that feeds a GPU needs.
+        pixels = pa.array(resized).flatten().to_numpy().reshape(self.side, self.side, 4)
         return Square(pixels, math.sqrt(crop.width * crop.height) / self.side)
 
     def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:
@@ -79,7 +82,7 @@ class SmolVLM(SharingPrompts):
         pixels = [square.pixels for square in squares]
         staged = torch.empty((len(pixels), *pixels[0].shape), dtype=torch.uint8, pin_memory=self.mean.is_cuda)
         np.stack(pixels, out=staged.numpy())
-        batch = staged.to(self.device, non_blocking=True).permute(0, 3, 1, 2)
+        batch = staged.to(self.device, non_blocking=True)[..., :3].permute(0, 3, 1, 2)
         batch = ((batch - self.mean) / self.std).to(self.model.dtype)
         # The tower's own forward() would wait for the GPU only to learn that no patch is padding.
         tower = self.model.model.vision_model
