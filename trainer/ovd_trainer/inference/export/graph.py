@@ -6,6 +6,7 @@ from torchvision.ops import box_iou
 
 from ovd_trainer.calibration import Calibration
 from ovd_trainer.data.batches import Images
+from ovd_trainer.inference.export.free_sizes import KeepingSizesFree
 from ovd_trainer.inference.rule import LEAST_SIDE, rival_groups
 from ovd_trainer.inference.search import MOST_DETECTIONS, Search
 
@@ -40,11 +41,16 @@ class Graph(nn.Module):
         self.register_buffer("sharing", nn.functional.pad(pairs, (0, 1), value=-1))
 
     def forward(
-        self, resized: Tensor, padded: Tensor, size: Tensor, original_size: Tensor, queries: Tensor
+        self, resized: Tensor, blocks: Tensor, size: Tensor, original_size: Tensor, queries: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Corners in the original's pixels, scores and rows of `queries`, best first."""
-        images = Images(padded, size[None])
-        boxes, scores, labels, _ = self.model.detect_one(resized, images, queries[:, :-2], self.limit)
+        """Corners in the original's pixels, scores and rows of `queries`, best first.
+
+        `blocks` is the padded image, with each side split in two: a count, and `PAD_MULTIPLE`.
+        That tells the exporter what the sides are multiples of.
+        """
+        images = Images(blocks.flatten(3, 4).flatten(1, 2), size[None])
+        with KeepingSizesFree():
+            boxes, scores, labels, _ = self.model.detect_one(resized, images, queries[:, :-2], self.limit)
         ends = original_size.float().repeat(2)
         boxes = (boxes * ends / size.repeat(2)).clamp(min=0).minimum(ends)
         has_area = (boxes[:, 2:] - boxes[:, :2]).amin(dim=1) >= LEAST_SIDE

@@ -5,41 +5,36 @@ import logging
 import warnings
 from collections.abc import Sequence
 
-import numpy as np
 import onnx
 import torch
 from torch import Tensor
 from torch.export import Dim
 
-from ovd_trainer.data.batches import PAD_MULTIPLE, pad_images
+from ovd_trainer.data.batches import PAD_MULTIPLE
 from ovd_trainer.inference.export.graph import Graph
 from ovd_trainer.inference.export.operators import OPSET, deformable_sampling, remainder, resizing
 from ovd_trainer.recipe import InferenceSettings
 
-PREPARED = ("resized", "padded", "size", "original_size")
+PREPARED = ("resized", "blocks", "size", "original_size")
 QUERIES = "queries"
 OUTPUTS = ("boxes", "scores", "labels")
+SPARE_BLOCKS = 16  # of padding in the example, so that even Swin's last stage has several windows
 RESIZING = "resizing/"  # begins the names in that part of the graph
 
 
 def trace(graph: Graph, rows: Tensor, settings: InferenceSettings) -> onnx.ModelProto:
     """With the queries as an input."""
-    # torch takes a dimension of 1 to be fixed, so the example has three queries.
-    picture = np.zeros((settings.short_side * 2 // 3, settings.short_side, 3), np.uint8)
-    images = pad_images([picture])
-    size = images.sizes[0]
-    example = (torch.from_numpy(picture)[None], images.pixels, size, size.clone(), rows[[0, 0, 0]])
-    padded = {1: PAD_MULTIPLE * Dim("rows", min=1), 2: PAD_MULTIPLE * Dim("columns", min=1)}
+    free = Dim.DYNAMIC
     # The exporter talks about its own internals, and `check` is what shows whether it did well.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             graph.eval(),
-            example,
+            _example(rows, settings),
             input_names=[*PREPARED, QUERIES],
             output_names=OUTPUTS,
             opset_version=OPSET,
-            dynamic_shapes=({1: Dim.AUTO, 2: Dim.AUTO}, padded, None, None, {0: Dim.DYNAMIC}),
+            dynamic_shapes=({1: free, 2: free}, {1: free, 3: free}, None, None, {0: free}),
             custom_translation_table={
                 torch.ops.ovdkit.sample.default: deformable_sampling,
                 torch.ops.aten.remainder.Scalar: remainder,
@@ -58,6 +53,17 @@ def build_in(model: onnx.ModelProto, rows: Tensor, names: Sequence[str]) -> None
     model.graph.input.remove(next(each for each in model.graph.input if each.name == QUERIES))
     model.graph.initializer.append(onnx.numpy_helper.from_array(rows.numpy(), QUERIES))
     model.metadata_props.add(key=QUERIES, value=json.dumps(list(names)))
+
+
+def _example(rows: Tensor, settings: InferenceSettings) -> tuple[Tensor, ...]:
+    """torch takes a dimension of 1 to be fixed, so there are three queries and no feature map is small."""
+    width = settings.max_side
+    height = width * 2 // 3
+    resized = torch.zeros(1, height, width, 3, dtype=torch.uint8)
+    down, across = (side // PAD_MULTIPLE + SPARE_BLOCKS for side in (height, width))
+    blocks = resized.new_zeros(1, down, PAD_MULTIPLE, across, PAD_MULTIPLE, 3)
+    size = torch.tensor([width, height])
+    return resized, blocks, size, size.clone(), rows[[0, 0, 0]]
 
 
 def _put_before(graph: onnx.GraphProto, first: onnx.GraphProto) -> None:

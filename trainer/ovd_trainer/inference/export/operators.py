@@ -17,11 +17,13 @@ def resizing(settings: InferenceSettings, ir_version: int) -> onnx.ModelProto:
     return onnx.parser.parse_model(f"""
         <ir_version: {ir_version}, opset_import: ["" : {OPSET}]>
         resizing (uint8[height, width, 3] image) => (
-            uint8[1, ?, ?, 3] resized, uint8[1, ?, ?, 3] padded, int64[2] size, int64[2] original_size
+            uint8[1, ?, ?, 3] resized, uint8[1, ?, {PAD_MULTIPLE}, ?, {PAD_MULTIPLE}, 3] blocks,
+            int64[2] size, int64[2] original_size
         ) <
             double short_side = {{{settings.short_side}}}, double max_side = {{{settings.max_side}}},
-            int64 multiple = {{{PAD_MULTIPLE}}}, int64[2] swap = {{1, 0}}, int64[2] image_axes = {{1, 2}},
-            int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] three = {{3}}, int64[2] zeros = {{0, 0}}
+            int64[1] multiple = {{{PAD_MULTIPLE}}}, int64[2] swap = {{1, 0}},
+            int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] three = {{3}},
+            int64[5] zeros = {{0, 0, 0, 0, 0}}
         > {{
             original_shape = Shape <end = 2> (image)
             sides = Cast <to = {onnx.TensorProto.DOUBLE}> (original_shape)
@@ -44,8 +46,13 @@ def resizing(settings: InferenceSettings, ir_version: int) -> onnx.ModelProto:
             resized = Transpose <perm = [0, 2, 3, 1]> (resized_planes)
             negative = Neg (shape)
             missing = Mod (negative, multiple)
-            padding = Concat <axis = 0> (zeros, missing)
-            padded = Pad (resized, padding, , image_axes)
+            padding = Concat <axis = 0> (zeros, missing, zero)
+            padded = Pad (resized, padding)
+            whole_shape = Add (shape, missing)
+            counts = Div (whole_shape, multiple)
+            rows, columns = Split <num_outputs = 2> (counts)
+            blocks_shape = Concat <axis = 0> (one, rows, multiple, columns, multiple, three)
+            blocks = Reshape (padded, blocks_shape)
             size = Gather (shape, swap)
             original_size = Gather (original_shape, swap)
         }}

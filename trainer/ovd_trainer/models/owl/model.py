@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import batched_nms, box_convert
+from torchvision.ops import box_convert
 
 from ovd_corpus.compiling import Compiler
 from ovd_trainer.data.batches import Batch, Images
@@ -18,7 +18,7 @@ from ovd_trainer.models.owl.expert import Expert
 from ovd_trainer.models.owl.loss import crop_losses, word_loss, word_targets
 from ovd_trainer.models.owl.pretrained import TUNED_PARTS, Patches, PretrainedOwl
 from ovd_trainer.models.owl.text import UNTRAINED, OwlText, Queries
-from ovd_trainer.models.parts.boxes import clip
+from ovd_trainer.models.parts.boxes import clip, nms_in_groups
 from ovd_trainer.models.parts.matching import Matches, match
 from ovd_trainer.models.parts.open_corpus import build_goat
 from ovd_trainer.models.parts.set_loss import Scored, SetLoss, true_boxes
@@ -96,10 +96,10 @@ class Owl(DetectionModel):
         count = sources.shape[0]  # `len` would fix the number of queries in an exported graph
         found = []
         for own_scores, own_boxes, size in zip(scores, boxes, sizes, strict=True):
-            best, pairs = own_scores.flatten().topk(min(CANDIDATES * limit, own_scores.numel()))
+            best, pairs = own_scores.flatten().topk(torch.sym_min(CANDIDATES * limit, own_scores.numel()))
             queries = pairs % count
             corners = clip(own_boxes[pairs // count, sources[queries]], size)
-            kept = batched_nms(corners, best, queries, self.settings.nms)[:limit]
+            kept = nms_in_groups(corners, best, queries, self.settings.nms)[:limit]
             kept = kept[best[kept] > 0]
             found.append(Detections(corners[kept], best[kept], queries[kept]))
         return found

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torchvision.ops import box_area, roi_align
+from torchvision.ops import box_area, nms, roi_align
 
 from ovd_trainer.models.base import full_precision
 
@@ -39,6 +39,11 @@ def around(points: Tensor | float, distances: Tensor) -> Tensor:
 def clip(boxes: Tensor, size: Tensor) -> Tensor:
     """To an image of this (width, height). What is not a number becomes 0, since pooling indexes by it."""
     return boxes.nan_to_num().clamp(min=0).minimum(size.repeat(2))
+
+
+def nms_in_groups(boxes: Tensor, scores: Tensor, groups: Tensor, overlap: float) -> Tensor:
+    """As `batched_nms`, whose loop over the groups cannot be exported. The boxes have been clipped."""
+    return nms(boxes + groups[:, None] * (boxes.max() + 1), scores, overlap)
 
 
 def split_and_clip(boxes: Tensor, like: Sequence[Tensor], sizes: Tensor) -> list[Tensor]:
