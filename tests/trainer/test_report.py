@@ -17,10 +17,11 @@ HOSTILE = '<img src=x onerror="document.title=1">{{ 7*7 }}'
 
 @pytest.fixture
 def evaluated(command, trained, monkeypatch):
-    """The memorised images, with one object's label changed to a class that the model cannot know."""
+    """The memorised images, with one label changed to an unknown class, and one box moved off its object."""
     pictures = {each.id: paint(each) for each in random_records(5, captions=0, seed=1)}
     records = random_records(5, captions=0, seed=1)
     records[0].objects[0].classes = [4]
+    records[1].objects[0].bbox = (0, 0, 2, 2)
     monkeypatch.setattr(samples, "NAMES", [*samples.NAMES, HOSTILE])
     write_shards("changed", records, picture=lambda record: pictures[record.id])
     assert command("evaluate", trained, "--shards", "changed", "--out", "scores") == 0

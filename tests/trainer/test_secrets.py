@@ -20,7 +20,7 @@ def test_a_run_from_signed_addresses_holds_no_secret_or_path(command, web_server
     sources = ["--shards", f"{url}/shards?sig=SECRET", "--val-shards", tmp_path / "served/shards"]
     arguments = ["train", "demo", *sources, "--out", "run", *tiny_options("steps=1"), "--init"]
     assert "SECRET" not in command(*arguments, f"{url}/missing.safetensors?sig=SECRET")
-    assert command(*arguments, f"{url}/{saved_names(first)[0]}?sig=SECRET") == 0
+    assert command(*arguments, f"{url}/first/{saved_names(first)[0]}?sig=SECRET") == 0
     assert Checkpoint("run").header.init.endswith("step-00000001.safetensors")
     assert command("evaluate", "run", "--shards", f"{url}/shards?sig=SECRET", "--out", "run/scores") == 0
     files = [*Path("run").rglob("*.*"), Path(first.path(saved_names(first)[0]))]

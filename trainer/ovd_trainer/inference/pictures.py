@@ -57,8 +57,8 @@ def pictures_in(source: Picture) -> Iterator[Image.Image]:
         for picture in _decode(source):
             if 0 in picture.size:
                 raise ImageError("no pixels")
-            if picture is not source:
-                picture.info = {}  # with its EXIF block, it would be turned again if it came back
+            if picture is not source and picture.format is None:
+                picture.info = {}  # with its EXIF block, a turned copy would be turned again
             yield picture
     except ImageError as error:
         raise UserError(f"{_name(source)}: {error}") from None

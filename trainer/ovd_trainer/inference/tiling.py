@@ -46,7 +46,7 @@ def join_regions(regions: Sequence[Region], parts: Sequence[Found]) -> Found:
     )
     is_cut = np.concatenate([_reaches_a_cut(part.boxes, region, regions[0]) for region, part in pairs])
     tiles = np.repeat(np.arange(len(parts)), [len(part.scores) for part in parts])
-    whole = _best_first(found.take(~is_cut))
+    whole = found.take(~is_cut)
     joined = [whole]
     for query in np.unique(found.queries[is_cut]):
         rows = np.flatnonzero(is_cut & (found.queries == query))
