@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-NAMES = ("captions", "embedding", "planning", "corpus", "training", "two_stage", "commands", "extremes")
+NAMES = (
+    "captions",
+    "embedding",
+    "planning",
+    "corpus",
+    "training",
+    "two_stage",
+    "detect",
+    "commands",
+    "extremes",
+)
 
 
 def main(names: Annotated[list[str] | None, typer.Argument()] = None, data: Path = Path("data")) -> None:

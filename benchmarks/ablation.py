@@ -1,92 +1,77 @@
-"""Train `finetune` five ways, and print each one's AP50 with a bootstrap interval over the test images.
+"""Train `finetune` on each kind of text, and print what it gains, with 95% intervals.
 
-Rerun it to continue. Each row adds to the one before it.
+Rerun it to continue. A top-1 interval is over the test objects, and an AP50 interval over the seeds.
 """
 
-import json
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 import typer
+from scipy import stats
 
-from ovd_corpus.hardware import default_device
+from benchmarks.plain_owl import MODEL
+from benchmarks.seeded_runs import Folder, detect_in, figures, train_seeds
 from ovd_manifests.cli import Overrides, new_app, run
 from ovd_manifests.corpus import Corpus
 from ovd_manifests.store import Store
 from ovd_trainer.data.shard_set import ShardSet
-from ovd_trainer.distributed import Ranks
-from ovd_trainer.evaluation.files import RESULTS
-from ovd_trainer.evaluation.metrics import Outcome, score
-from ovd_trainer.inference.finding import Found
-from ovd_trainer.recipe import load_recipe
 from ovd_trainer.training.additions import OtherInputs
-from ovd_trainer.training.loop import train
 
+# Captions, GOAT and OCC work through the text space, so they can act only on a class head that learns.
+CLASS_HEAD = ["model.describe=false", "model.tune=class_head"]
 ROWS = {
-    "prompts only": ["labels.captions=0"],
-    "pseudo captions": ["labels.captions=4", "labels.require_captions=true"],
-    "GOAT and OCC": ["goat.weight=1", "occ.weight=0.1"],
-    "caption alignment": ["alignment.batch=4"],
-    "NCE": ["nce.weight=0.2"],
+    "names": ["model.describe=false"],
+    "descriptions": [],
+    "class head: names": CLASS_HEAD,
+    "class head: captions": [*CLASS_HEAD, "labels={captions: 4, prompts: 4, require_captions: true}"],
+    "class head: selected captions": [*CLASS_HEAD, "labels={captions: 1, made_with: {select: clip}}"],
+    "class head: descriptions": [*CLASS_HEAD, "labels.descriptions=1"],
+    "class head: GOAT": [*CLASS_HEAD, "goat.weight=1"],
+    "class head: OCC": [*CLASS_HEAD, "occ.weight=0.1"],
 }
-FIGURES = ("AP50_novel", "AP50_base")
-Folder = Annotated[str, typer.Option(metavar="DIR")]
 app = new_app(__doc__)
 
 
 @app.command()
 def table(
     shards: Folder,
-    val_shards: Folder,
-    caption_shards: Folder,
-    corpus: Folder,
+    test_shards: Annotated[str, typer.Option(metavar="DIR", help="With base and novel classes.")],
+    described: Annotated[list[str], typer.Option(metavar="DIR", help="FG-OVD's format. Repeat for more.")],
+    corpus: Annotated[str, typer.Option(metavar="DIR", help="Embedded with the detector's text tower.")],
     out: Folder = "out/ablation",
-    resamples: int = 200,
+    seeds: int = 3,
     overrides: Overrides = None,
 ) -> None:
-    training, validation = ShardSet(shards), ShardSet(val_shards)
-    others, settings = OtherInputs(ShardSet(caption_shards), Corpus(Store(corpus))), list(overrides or ())
-    first, lines = None, ["| | Novel AP50 | Change | Base AP50 | Change |", "| --- " * 5 + "|"]
-    for name, added in ROWS.items():
-        settings += added
-        folder, recipe = Path(out, name.replace(" ", "-")), load_recipe("finetune", settings)
-        if not train(recipe, training, Store(folder), Ranks(default_device()), validation, others=others):
-            raise typer.Exit(1)
-        figures = bootstrap(folder / RESULTS, validation, resamples)
-        first = figures if first is None else first
-        cells = [
-            interval(each[:, column]) for column in range(len(FIGURES)) for each in (figures, figures - first)
-        ]
-        lines.append(f"| {name} | {' | '.join(cells)} |")
-    print("\n".join(lines))
+    tests = [*map(ShardSet, described), ShardSet(test_shards)]
+    others = OtherInputs(corpus=Corpus(Store(corpus)))
+    columns = [*(f"Top-1, {Path(each).name}" for each in described), "Base AP50", "Novel AP50"]
+    lines = [["Trained on", *columns], ["---"] * (1 + len(columns)), ["nothing", *_cells([MODEL], tests)]]
+    for name, settings in ROWS.items():
+        folder = Path(out, name.replace(":", "").replace(" ", "-"))
+        runs = train_seeds(folder, [*settings, *(overrides or ())], seeds, ShardSet(shards), others=others)
+        lines.append([name, *_cells(runs, tests)])
+        print(*lines[-1], sep="   ", flush=True)
+    print("\n".join(f"| {' | '.join(line)} |" for line in lines))
 
 
-def bootstrap(results: Path, shards: ShardSet, resamples: int) -> np.ndarray:
-    """[1 + resamples, figures]: for all images, then for draws with replacement, the same for every run."""
-    outcomes, rng = _read_outcomes(results, shards), np.random.default_rng(0)
-    draws = [range(len(outcomes)), *rng.integers(len(outcomes), size=(resamples, len(outcomes)))]
-    scored = (score([outcomes[row] for row in draw], shards.classes, "ov_coco")["bbox"] for draw in draws)
-    return np.array([[each.get(name) for name in FIGURES] for each in scored], float)
-
-
-def interval(values: Sequence[float]) -> str:
-    low, high = 100 * np.nanpercentile(values[1:], [2.5, 97.5])
-    return f"{100 * values[0]:.1f} [{low:.1f}, {high:.1f}]"
-
-
-def _read_outcomes(results: Path, shards: ShardSet) -> list[Outcome]:
-    by_image, rows = defaultdict(list), {each.id: row for row, each in enumerate(shards.classes)}
-    for each in json.loads(results.read_bytes()):
-        by_image[str(each["image_id"])].append([*each["bbox"], each["score"], rows[str(each["category_id"])]])
-    records = [sample.record for sample in shards.read(0, shards.images)]
-    tables = (np.reshape(by_image[record.id], (-1, 6)) for record in records)
-    return [
-        Outcome(record, Found(own[:, :4], own[:, 4], own[:, 5].astype(int)))
-        for record, own in zip(records, tables, strict=True)
+def _cells(models: list[str], tests: list[ShardSet]) -> list[str]:
+    *described, boxed = zip(*(detect_in(name, tests) for name in models), strict=True)
+    cells = []
+    for by_seed in described:
+        hits = [[hit for outcome in outcomes for hit in outcome.top_hits] for outcomes in by_seed]
+        cells.append(_interval(np.mean(hits, axis=0)))
+    scores = [figures(outcomes, tests[-1]) for outcomes in boxed]
+    return cells + [
+        _interval(np.array([each[name] for each in scores])) for name in ("AP50_base", "AP50_novel")
     ]
+
+
+def _interval(values: np.ndarray) -> str:
+    mean = f"{100 * values.mean():.1f}"
+    if len(values) == 1:
+        return mean
+    return f"{mean} ± {100 * stats.sem(values) * stats.t.ppf(0.975, len(values) - 1):.1f}"
 
 
 if __name__ == "__main__":

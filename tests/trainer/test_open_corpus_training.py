@@ -4,7 +4,6 @@ import json
 import socket
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,6 @@ import pytest
 import torch
 from PIL import Image
 
-from benchmarks.ablation import FIGURES, bootstrap
 from ovd_corpus.loading import load_encoder
 from ovd_corpus.neighbours import open_classifier
 from ovd_manifests.classes import ClassRecord
@@ -256,25 +254,6 @@ def test_objectness_accounts_for_every_proposal_and_object(command, inputs, runs
     )
     with Image.open(tmp_path / "objectness.png") as plot:
         assert len(plot.getcolors(1 << 16)) > 3
-
-
-def test_the_bootstrap_resamples_whole_images(inputs, tmp_path):
-    records = [sample.record for sample in inputs[0].read(0, 3)]  # only these are found, and exactly
-    results = [
-        {"image_id": int(record.id), "category_id": 10 * item.classes[0] + 10, "bbox": item.bbox, "score": 1}
-        for record in records
-        for item in record.objects
-    ]
-    (tmp_path / "results.json").write_text(json.dumps(results))
-    base = bootstrap(tmp_path / "results.json", inputs[0], 30)[:, FIGURES.index("AP50_base")]
-    found = Counter(item.classes[0] for record in records for item in record.objects)
-    recalls = [
-        found[row] / each.object_count
-        for row, each in enumerate(inputs[0].classes)
-        if each.object_count and not each.novel
-    ]
-    assert base[0] == pytest.approx(np.mean(recalls), abs=0.011)
-    assert np.nanmin(base) < base[0] < np.nanmax(base)
 
 
 def test_objectness_groups_of_a_worked_case():

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from ovd_manifests.settings import Settings, find_yaml, merge, read_yaml, resolve
 
 # A run that sizes itself shows this many images, times the square root of the number that there are.
-VISITS_PER_ROOT = 240
-LEAST_EPOCHS = 4
+VISITS_PER_ROOT = 100
+LEAST_EPOCHS = 3
+LEAST_VISITS = 800
 VALIDATIONS = 4
 
 Count = Annotated[int, Meta(ge=0)]
@@ -103,18 +104,11 @@ class OwlSettings(Settings, frozen=True, tag_field="kind", tag="owl"):
     pretrained: str = "google/owlvit-base-patch32"  # an OWL-ViT or OWLv2: a repository or a folder
     tune: Literal["added", "class_head", "whole"] = "added"  # what learns besides the added heads
     keep_padding: bool = False  # compute the grey that fills the image up to a square, too
-    width: Width = 256
-    blocks: Count = 1
-    dropout: Rate = 0.1
-    crop_width: Width = 32
-    crops: Positive = 32  # of each training image
-    turns: Literal[1, 2, 4, 8] = 8  # the ways in which those are flipped and transposed
-    crop_share: Share = 0.5  # of a score, in a geometric mean with the patch head's
-    score_floor: Rate = 0.03  # of the patch head, for a box to be looked at again
+    describe: bool = True  # learn the words of the shards' descriptions
+    width: Width = 128  # of the added heads
+    crops: Positive = 32  # boxes of each training image that get a second look
+    score_floor: Rate = 0.05  # of the patch head, for a box to get one when detecting
     nms: Overlap = 0.6
-    class_weight: Weight = 2.0
-    l1_weight: Weight = 5.0
-    giou_weight: Weight = 2.0
 
 
 class AugmentSettings(Settings, frozen=True):
@@ -266,7 +260,7 @@ class Recipe(Settings, frozen=True):
 
     def sized_for(self, images: int) -> "Recipe":
         """With the lengths that were left to the size of the dataset."""
-        visits = max(VISITS_PER_ROOT * math.sqrt(images), LEAST_EPOCHS * images)
+        visits = max(VISITS_PER_ROOT * math.sqrt(images), LEAST_EPOCHS * images, LEAST_VISITS)
         steps = self.steps or VALIDATIONS * math.ceil(visits / self.batch / VALIDATIONS)
         evaluate_every = self.run.evaluate_every or math.ceil(steps / VALIDATIONS)
         return replace(self, steps=steps, run=replace(self.run, evaluate_every=evaluate_every))

@@ -5,4 +5,4 @@ batch: 16
 model: {tune: whole}
 augment: {kept_views: 0}
 negatives: {shared_images: 16}
-optimizer: {kind: adamw, slow_lr_factor: 0.05, weight_decay: 0, clip_norm: 1, warmup_steps: 100}
+optimizer: {kind: adamw, lr: 0.002, slow_lr_factor: 0.025, weight_decay: 0, clip_norm: 1, warmup_steps: 100}

@@ -29,6 +29,7 @@ class Lesson(msgspec.Struct, frozen=True):
     """What one training run taught a pretrained detector."""
 
     classes: dict[str, int]  # those that had boxes, with their rows in that run's shards
+    commonest: list[str]  # of those
     words: list[str] = []  # that describe objects
     general_words: list[str] = []  # those of them that were judged on many classes
     tuned: str = "added"  # the run's `model.tune`

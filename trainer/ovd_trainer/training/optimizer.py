@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ovd_trainer.models.base import DetectionModel
 from ovd_trainer.recipe import OptimizerSettings
@@ -42,10 +42,14 @@ class Optimizer:
                 for slow, factor in ((False, scale), (True, scale * settings.slow_lr_factor))
             ]
 
+        tables = [f"{name}.weight" for name, each in model.named_modules() if isinstance(each, nn.Embedding)]
         hidden = [
             name
             for name, each in self.parameters.items()
-            if settings.kind == "muon" and each.ndim > 1 and min(each.shape[:2]) >= MUON_LEAST_SIDE
+            if settings.kind == "muon"
+            and name not in tables
+            and each.ndim > 1
+            and min(each.shape[:2]) >= MUON_LEAST_SIDE
         ]
         others = groups([name for name in self.parameters if name not in hidden])
         decay = settings.weight_decay

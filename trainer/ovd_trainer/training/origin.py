@@ -33,7 +33,7 @@ def first_text(recipe: Recipe, shards: ShardSet, source: Checkpoint | None, rank
         if source:
             source.check_encoder(shards.text_encoder, shards.url)
         return text_side(recipe, shards.text_encoder)
-    lesson = ranks.on_first(lambda: plan_lesson(shards, settings.tune))
+    lesson = ranks.on_first(lambda: plan_lesson(shards, settings))
     if lesson.words:
         ranks.say(f"Learning {len(lesson.words)} describing words: {', '.join(lesson.words)}")
     if source:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_convert
 
 from ovd_corpus.compiling import Compiler
 from ovd_trainer.data.batches import Batch, Images
@@ -15,18 +14,16 @@ from ovd_trainer.models.base import DetectionModel, Detections, Proposals, full_
 from ovd_trainer.models.owl.cache import shared_cache
 from ovd_trainer.models.owl.crops import crop_source, shake
 from ovd_trainer.models.owl.expert import Expert
-from ovd_trainer.models.owl.loss import crop_losses, word_loss, word_targets
-from ovd_trainer.models.owl.pretrained import TUNED_PARTS, Patches, PretrainedOwl
+from ovd_trainer.models.owl.loss import crop_losses, match_patches, patch_losses, word_loss, word_targets
+from ovd_trainer.models.owl.pretrained import TUNED_PARTS, Embedded, Patches, PretrainedOwl
 from ovd_trainer.models.owl.text import UNTRAINED, OwlText, Queries
 from ovd_trainer.models.parts.boxes import clip, nms_in_groups
-from ovd_trainer.models.parts.matching import Matches, match
+from ovd_trainer.models.parts.matching import Matches
 from ovd_trainer.models.parts.open_corpus import build_goat
-from ovd_trainer.models.parts.set_loss import Scored, SetLoss, true_boxes
 from ovd_trainer.recipe import OwlSettings, Recipe
 
-FOCAL_ALPHA = 0.3  # as OWL was trained
 NO_OBJECT = -30.0  # the logit of a patch that its image does not have
-SHAKE = 0.1  # the most by which training moves the sides of a box before cropping it
+SHAKE = 0.05  # the most by which training moves the sides of a box before cropping it
 TYPICAL_WORD = 0.2  # the chance that a word which was not learnt is taken to have
 CANDIDATES = 4  # boxes that go into suppression, for each that may be reported
 
@@ -52,9 +49,11 @@ class Owl(DetectionModel):
         self.text = text
         self.text_width = text_width
         self.pretrained = PretrainedOwl(text.folder, settings, recipe.run.precision)
-        self.experts = nn.ModuleList(Expert(each, self.pretrained.width, settings) for each in text.lessons)
+        self.experts = nn.ModuleList()
+        for lesson in text.lessons:
+            commonest = torch.from_numpy(text.mean_prompts(lesson.commonest))
+            self.experts.append(Expert(lesson, commonest, self.pretrained.width, settings.width))
         self.experts[:-1].requires_grad_(False)
-        self.criterion = SetLoss(settings.class_weight, settings.l1_weight, settings.giou_weight, FOCAL_ALPHA)
         self.goat = build_goat(recipe.goat, self.pretrained.width, text_width)
         if self.goat is not None:
             self.goat.projection.weight.data.copy_(self.pretrained.class_head.dense0.weight)
@@ -62,22 +61,25 @@ class Owl(DetectionModel):
     def forward(self, batch: Batch, vocabulary: Vocabulary) -> dict[str, Tensor]:
         expert = self._expert(-1)
         patches = self.pretrained(batch.images)
-        hidden, boxes = expert.patch_head(patches, self.pretrained.patch)
-        correction = expert.patch_head.classes(hidden, vocabulary.classes)
-        logits = self._logits(patches, vocabulary.embeddings) + correction
-        moved = vocabulary.open_embeddings
-        open_logits = None if moved is None else (self._logits(patches, moved) + correction)[None]
-        with full_precision(logits):
-            fractions = box_convert(boxes / batch.images.sizes.repeat(1, 2)[:, None], "xyxy", "cxcywh")
-            scored = Scored(logits[None], fractions[None])
-            true = true_boxes(batch)
-            costs = self.criterion.costs(scored, true, vocabulary)
-            (pairs,) = match([costs.masked_fill(~patches.inside[:, None], math.inf)], batch.counts)
-            sums = self.criterion.text_losses(scored, pairs, true, vocabulary, open_logits)
+        embedded = self.pretrained.embed(patches)
+        hidden, boxes = self._patch_head(expert, patches, embedded)
+
+        def corrected(texts: Tensor) -> Tensor:
+            logits = expert.patch_head.correct(
+                self._logits(patches, embedded, texts), hidden, vocabulary.classes
+            )
+            return logits.masked_fill(~patches.inside[..., None], NO_OBJECT)
+
+        logits = [
+            corrected(each)
+            for each in (vocabulary.embeddings, vocabulary.open_embeddings)
+            if each is not None
+        ]
+        with full_precision(boxes):
+            pairs = match_patches(logits[0], boxes, patches.inside, batch, vocabulary)
+            sums = patch_losses(logits, boxes, pairs, self.settings.nms, batch, vocabulary)
         source = crop_source(batch.images)
-        sums |= self._crop_losses(
-            source, hidden.detach(), boxes.detach(), logits.detach(), pairs, batch, vocabulary
-        )
+        sums |= self._crop_losses(source, boxes.detach(), logits[0].detach(), pairs, batch, vocabulary)
         if expert.describer is not None:
             sums["words"] = self._word_loss(source, patches, pairs, batch)
         return {name: value / max(vocabulary.step_objects, 1) for name, value in sums.items()}
@@ -123,7 +125,8 @@ class Owl(DetectionModel):
     def predict(self, images: Images, patches: Patches, texts: Tensor, lazily: bool = True) -> Prediction:
         """Every patch's score for every query. Unless `lazily`, no step depends on a tensor's values."""
         queries = Queries.unpack(texts, self.text_width)
-        logits = self._logits(patches, queries.texts, at_test=True)
+        embedded = self.pretrained.embed(patches)
+        logits = self._logits(patches, embedded, queries.texts, at_test=True)
         is_described = queries.words.shape[1] > 0 and (not lazily or bool(queries.words.any()))
         asked = [each for each in range(len(self.experts)) if not lazily or (queries.lessons == each).any()]
         source = crop_source(images) if asked or is_described else None
@@ -136,7 +139,9 @@ class Owl(DetectionModel):
         boxes = [patches.boxes] * (1 + len(self.experts))
         for lesson in asked:
             assert source is not None
-            own, boxes[1 + lesson] = self._ask_expert(lesson, source, patches, logits, queries, lazily)
+            own, boxes[1 + lesson] = self._ask_expert(
+                lesson, source, patches, embedded, logits, queries, lazily
+            )
             scores = torch.where(queries.lessons == lesson, own * evidence.exp(), scores)
         return Prediction(
             scores * patches.inside[..., None], torch.stack(boxes, dim=2), queries.lessons - UNTRAINED
@@ -190,15 +195,25 @@ class Owl(DetectionModel):
         assert isinstance(expert, Expert)
         return expert
 
-    def _logits(self, patches: Patches, texts: Tensor, at_test: bool = False) -> Tensor:
-        features = patches.features.flatten(1, 2)
-        logits = self.pretrained.logits(features, texts)
+    def _logits(self, patches: Patches, embedded: Embedded, texts: Tensor, at_test: bool = False) -> Tensor:
+        logits = embedded.logits(texts)
         if self.goat is not None:
-            logits = logits + self.goat(features, texts if at_test else None)
-        return logits.masked_fill(~patches.inside[..., None], NO_OBJECT)
+            return logits + self.goat(patches.features.flatten(1, 2), texts if at_test else None)
+        return logits
+
+    def _patch_head(self, expert: Expert, patches: Patches, embedded: Embedded) -> tuple[Tensor, Tensor]:
+        best_logits = embedded.logits(expert.commonest).detach().amax(dim=-1)
+        return expert.patch_head(patches, best_logits, self.pretrained.patch)
 
     def _ask_expert(
-        self, lesson: int, source: Tensor, patches: Patches, logits: Tensor, queries: Queries, lazily: bool
+        self,
+        lesson: int,
+        source: Tensor,
+        patches: Patches,
+        embedded: Embedded,
+        logits: Tensor,
+        queries: Queries,
+        lazily: bool,
     ) -> tuple[Tensor, Tensor]:
         """Scores for the queries of this lesson, and a box for each patch.
 
@@ -208,19 +223,16 @@ class Owl(DetectionModel):
         expert = self._expert(lesson)
         is_own = queries.lessons == lesson
         classes = queries.classes * is_own
-        hidden, boxes = expert.patch_head(patches, self.pretrained.patch)
-        logits = logits + expert.patch_head.classes(hidden, classes)
+        hidden, boxes = self._patch_head(expert, patches, embedded)
+        logits = expert.patch_head.correct(logits, hidden, classes)
         first = logits.sigmoid()
-        passes = (first >= self.settings.score_floor) & is_own
+        passes = (first >= self.settings.score_floor) & is_own & patches.inside[..., None]
         count = max(1, int(passes.any(dim=-1).sum(dim=1).max())) if lazily else logits.shape[1]
         chosen = (first * passes).amax(dim=-1).topk(count).indices[..., None]
-        looked = expert.crop_head(source, boxes.take_along_dim(chosen, 1), hidden.take_along_dim(chosen, 1))
-        second = (
-            logits.take_along_dim(chosen, 1) + expert.crop_head.classes(looked.hidden, classes)
-        ).sigmoid()
-        second = torch.zeros_like(first).scatter(1, chosen.expand_as(second), second)
-        share = self.settings.crop_share
-        scores = first ** (1 - share) * second**share * passes
+        looked = expert.crop_head(source, boxes.take_along_dim(chosen, 1))
+        second = expert.crop_head.correct(logits.take_along_dim(chosen, 1), looked.hidden, classes).sigmoid()
+        second = second * looked.tightness.sigmoid()[..., None]
+        scores = torch.zeros_like(first).scatter(1, chosen.expand_as(second), second) * passes
         return scores, boxes.scatter(1, chosen.expand(-1, -1, 4), looked.boxes)
 
     def _word_evidence(self, source: Tensor, patches: Patches, words: Tensor) -> Tensor:
@@ -233,7 +245,6 @@ class Owl(DetectionModel):
     def _crop_losses(
         self,
         source: Tensor,
-        hidden: Tensor,
         boxes: Tensor,
         logits: Tensor,
         pairs: Matches,
@@ -248,11 +259,13 @@ class Owl(DetectionModel):
         chosen = priority.topk(min(self.settings.crops, priority.shape[1])).indices[..., None]
         before = boxes.take_along_dim(chosen, 1)
         before = shake(before, SHAKE * torch.rand_like(before[..., :1]))
-        turn = int(torch.randint(self.settings.turns, ()))
-        looked = head(source, before, hidden.take_along_dim(chosen, 1), turn)
-        second = logits.take_along_dim(chosen, 1) + head.classes(looked.hidden, vocabulary.classes)
+        looked = head(source, before)
+        second = head.correct(logits.take_along_dim(chosen, 1), looked.hidden, vocabulary.classes)
+        is_patch = likeliest.take_along_dim(chosen[..., 0], 1) > NO_OBJECT
         with full_precision(second):
-            return crop_losses(before, looked.boxes, second, batch, vocabulary)
+            return crop_losses(
+                before, looked, second.masked_fill(~is_patch[..., None], NO_OBJECT), batch, vocabulary
+            )
 
     def _word_loss(self, source: Tensor, patches: Patches, pairs: Matches, batch: Batch) -> Tensor:
         describer = self._expert(-1).describer
@@ -260,5 +273,5 @@ class Owl(DetectionModel):
         own_patches = torch.zeros_like(batch.boxes[..., :1], dtype=torch.int64)
         own_patches[pairs.image, pairs.target, 0] = pairs.query
         features = patches.features.detach().flatten(1, 2).take_along_dim(own_patches, 1)
-        logits = describer(source, shake(batch.boxes, SHAKE / 2), features)
+        logits = describer(source, shake(batch.boxes, SHAKE), features)
         return word_loss(logits, word_targets(batch, self.text.lessons[-1].words))

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ovd_corpus.owl_files import load_owl, towers
 from ovd_trainer.data.batches import Images
-from ovd_trainer.models.base import full_precision, text_similarity
+from ovd_trainer.models.base import full_precision
 from ovd_trainer.models.owl.cache import FeatureCache
 from ovd_trainer.models.owl.frozen_tower import FrozenTower
 from ovd_trainer.recipe import OwlSettings
@@ -32,6 +32,18 @@ class Patches(NamedTuple):
     features: Tensor  # [images, rows, columns, width]
     boxes: Tensor  # float32 [images, patches, 4]: corners in pixels
     inside: Tensor  # bool [images, patches]: false where only a larger neighbour in the batch has a patch
+
+
+class Embedded(NamedTuple):
+    """What the class head makes of each patch, in float32."""
+
+    vectors: Tensor  # [images, patches, text width], of unit length
+    shifts: Tensor  # [images, patches, 1]
+    scales: Tensor
+
+    def logits(self, texts: Tensor) -> Tensor:
+        with full_precision(texts):
+            return (self.vectors @ texts.float().T + self.shifts) * self.scales
 
 
 class PretrainedOwl(nn.Module):
@@ -78,13 +90,14 @@ class PretrainedOwl(nn.Module):
         inside = torch.stack([pad(torch.ones_like(boxes[..., :1], dtype=torch.bool)) for _, boxes in seen])
         return Patches(features, boxes, inside.flatten(1))
 
-    def logits(self, features: Tensor, texts: Tensor) -> Tensor:
-        """float32 [..., texts], for features [..., width] and unit vectors."""
+    def embed(self, patches: Patches) -> Embedded:
         head = self.class_head
-        cosines = text_similarity(head.dense0(features), texts)
+        features = patches.features.flatten(1, 2)
+        vectors = head.dense0(features)
         with full_precision(features):
             precise = features.float()
-            return (cosines + head.logit_shift(precise)) * (F.elu(head.logit_scale(precise)) + 1)
+            scales = F.elu(head.logit_scale(precise)) + 1
+            return Embedded(F.normalize(vectors.float(), dim=-1), head.logit_shift(precise), scales)
 
     def see_batch(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Features [images, rows, columns, width] and their boxes, for pixels [images, height, width, 3]."""
@@ -94,7 +107,7 @@ class PretrainedOwl(nn.Module):
         columns = grid if self.keeps_padding else math.ceil(width / self.patch)
         padding = (0, 0, 0, columns * self.patch - width, 0, rows * self.patch - height)
         normalised = F.pad(pixels.float(), padding, value=GREY).sub_(self.mean).div_(self.std)
-        tokens = self._encode(self._embed(normalised, grid, rows, columns))
+        tokens = self._encode(self._tokens(normalised, grid, rows, columns))
         features = self.norm(tokens[:, 1:] * tokens[:, :1]).unflatten(1, (rows, columns))
         if self.is_frozen and torch.is_autocast_enabled(pixels.device.type):
             features = features.to(torch.get_autocast_dtype(pixels.device.type))
@@ -112,7 +125,7 @@ class PretrainedOwl(nn.Module):
                 seen.update(zip(batch, zip(features, boxes, strict=True), strict=True))
         return [seen[number] for number in range(len(pictures))]
 
-    def _embed(self, pixels: Tensor, grid: int, rows: int, columns: int) -> Tensor:
+    def _tokens(self, pixels: Tensor, grid: int, rows: int, columns: int) -> Tensor:
         """The image lies at the top left of a square, whose other patches are left out."""
         embeddings = self.tower.embeddings
         patches = embeddings.patch_embedding(pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)

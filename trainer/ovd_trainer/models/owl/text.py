@@ -15,12 +15,13 @@ from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.models.owl.words import describing_words, learnable_words, split_words
 from ovd_trainer.models.text import Lesson, TextSide
-from ovd_trainer.recipe import InferenceSettings
+from ovd_trainer.recipe import InferenceSettings, OwlSettings
 
 TEMPLATE = "a photo of a {}."  # as accurate as the seven of OWL's authors
 MOST_TEMPLATED_WORDS = 5  # a longer text is a sentence of its own
 KEPT_LABELS = 200_000  # embeddings remembered between steps
 SEARCHED_IMAGES = 20_000  # for the words of descriptions
+COMMONEST = 100  # classes whose best pretrained logit the patch head reads
 UNTRAINED = -1
 
 
@@ -45,28 +46,26 @@ class TrainedClass(NamedTuple):
     row: int
 
 
-def plan_lesson(shards: ShardSet, tuned: str) -> Lesson:
+def plan_lesson(shards: ShardSet, settings: OwlSettings) -> Lesson:
     classes = {each.name: row for row, each in enumerate(shards.classes) if each.object_count}
-    samples = islice(shards.read(0, shards.images), SEARCHED_IMAGES)
+    by_count = sorted(classes, key=lambda name: -shards.classes[classes[name]].object_count)
+    samples = islice(shards.read(0, shards.images), SEARCHED_IMAGES if settings.describe else 0)
     words, general = learnable_words(item for sample in samples for item in sample.record.objects)
-    return Lesson(classes, words, general, tuned)
+    return Lesson(classes, by_count[:COMMONEST], words, general, settings.tune)
 
 
 class OwlText(TextSide):
     def __init__(self, reference: ModelRef, settings: InferenceSettings, lessons: Sequence[Lesson]) -> None:
         super().__init__(reference, settings)
         self.lessons = lessons
-        # Of two lessons that taught a class, the later one counts.
-        self._classes = {
-            _key(name): TrainedClass(name, number, row)
+        taught = [
+            TrainedClass(name, number, row)
             for number, lesson in enumerate(lessons)
             for name, row in lesson.classes.items()
-        }
-        self._spelt = {each.name: each for each in self._classes.values()} | {
-            name: TrainedClass(name, len(lessons) - 1, row)
-            for lesson in lessons[-1:]
-            for name, row in lesson.classes.items()
-        }
+        ]
+        # Of two lessons that taught a class, the later one counts.
+        self._classes = {_key(each.name): each for each in taught}
+        self._exact = {each.name: each for each in taught}  # "A+" and "A-" have one key
         self._first_words = [0, *accumulate(len(lesson.words) for lesson in lessons)]
         self._general_words = {
             word: self._word_columns(number)[word]
@@ -119,7 +118,7 @@ class OwlText(TextSide):
 
         A class is meant only if every word before its name is a learnt one, so "hot dog" is no dog.
         """
-        if trained := self._spelt.get(query) or self._named(query):
+        if trained := self._exact.get(query) or self._named(query):
             return trained, []
         words = split_words(query)
         for start in range(len(words)):

@@ -66,7 +66,7 @@ class SetLoss:
         negatives[pairs.predictions] &= ~vocabulary.spared[pairs.image, pairs.target]
         columns = vocabulary.targets[pairs.image, pairs.target]
         class_loss = self._class_loss(scored.logits, pairs, columns, negatives, focal)
-        losses = {"class": class_loss} | self._box_losses(scored.boxes, pairs, true)
+        losses = {"class": class_loss} | self.box_losses(scored.boxes, pairs, true)
         if open_logits is not None:
             open_loss = self._class_loss(open_logits, pairs, columns, negatives, focal)
             losses["class"] = mix_open_loss(class_loss, open_loss, vocabulary.open_weight)
@@ -77,7 +77,7 @@ class SetLoss:
         negatives = torch.ones_like(scored.logits, dtype=torch.bool)
         negatives[pairs.predictions] = negatives.new_zeros(())
         class_loss = self._class_loss(scored.logits, pairs, torch.zeros_like(pairs.query), negatives, True)
-        return {"class": class_loss} | self._box_losses(scored.boxes, pairs, true)
+        return {"class": class_loss} | self.box_losses(scored.boxes, pairs, true)
 
     def _class_loss(
         self, logits: Tensor, pairs: Matches, columns: Tensor, negatives: Tensor, focal: bool
@@ -85,7 +85,7 @@ class SetLoss:
         positives = _positive_loss(logits[(*pairs.predictions, columns)], self.alpha, focal).sum()
         return self.class_weight * (positives + self._negative_sum(logits, negatives, self.alpha, focal))
 
-    def _box_losses(self, boxes: Tensor, pairs: Matches, true: Tensor) -> dict[str, Tensor]:
+    def box_losses(self, boxes: Tensor, pairs: Matches, true: Tensor) -> dict[str, Tensor]:
         guessed = boxes[pairs.predictions]
         wanted = true[pairs.image, pairs.target]
         return {
