@@ -25,14 +25,21 @@ from ovd_trainer.recipe import InferenceSettings
 NAMES_AT_ONCE = 2048
 
 
+class Word(msgspec.Struct, frozen=True):
+    """One that describes objects."""
+
+    text: str
+    share: float  # of the described objects, that it is true of
+    is_general: bool  # it was judged on many classes, so it serves for any query
+
+
 class Lesson(msgspec.Struct, frozen=True):
     """What one training run taught a pretrained detector."""
 
     classes: dict[str, int]  # those that had boxes, with their rows in that run's shards
     commonest: list[str]  # of those
-    words: list[str] = []  # that describe objects
-    general_words: list[str] = []  # those of them that were judged on many classes
-    tuned: str = "added"  # the run's `model.tune`
+    words: list[Word]
+    tuned: str  # the run's `model.tune`
 
 
 class TextSide:

@@ -35,7 +35,9 @@ def first_text(recipe: Recipe, shards: ShardSet, source: Checkpoint | None, rank
         return text_side(recipe, shards.text_encoder)
     lesson = ranks.on_first(lambda: plan_lesson(shards, settings))
     if lesson.words:
-        ranks.say(f"Learning {len(lesson.words)} describing words: {', '.join(lesson.words)}")
+        ranks.say(
+            f"Learning {len(lesson.words)} describing words: {', '.join(word.text for word in lesson.words)}"
+        )
     if source:
         return text_side(recipe, source.header.text_encoder, [*source.header.lessons, lesson])
     return text_side(recipe, ranks.on_first(lambda: owl_reference(settings.pretrained)), [lesson])

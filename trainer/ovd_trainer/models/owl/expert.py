@@ -128,7 +128,8 @@ class Expert(nn.Module):
         self.register_buffer("commonest", commonest, persistent=False)
         self.patch_head = PatchHead(feature_width, rows, width)
         self.crop_head = CropHead(rows, width)
-        self.describer = Describer(feature_width, len(lesson.words)) if lesson.words else None
+        shares = [word.share for word in lesson.words]
+        self.describer = Describer(feature_width, shares) if shares else None
 
     @torch.no_grad()
     def follow(self, earlier: "Expert", its_lesson: Lesson, lesson: Lesson) -> None:

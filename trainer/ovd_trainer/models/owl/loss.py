@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,14 +16,15 @@ from ovd_trainer.models.owl.words import judged_words
 from ovd_trainer.models.parts.matching import Matches, match
 from ovd_trainer.models.parts.open_corpus import mix_open_loss
 from ovd_trainer.models.parts.set_loss import Scored, SetLoss, generalised_iou, true_boxes
+from ovd_trainer.models.text import Word
 
 SET_LOSS = SetLoss(class_weight=2, l1_weight=5, giou_weight=2, alpha=0.3)
 CLASS_WEIGHT = 4.0
 REPEAT_WEIGHT = 0.3
 CROP_BOX_WEIGHT = 3.0
 TIGHTNESS_WEIGHT = 2.0
+UNSAID_WEIGHT = 0.5
 LEAST_OVERLAP = 0.5  # with an object, for a crop to be trained on it
-UNKNOWN = -1.0
 
 
 def match_patches(
@@ -73,19 +75,21 @@ def crop_losses(
     }
 
 
-def word_targets(batch: Batch, words: Sequence[str]) -> Tensor:
-    """[images, most objects, words]: 1 where a word is true of an object, 0 where false, else UNKNOWN."""
-    targets = [[[UNKNOWN] * len(words)] * batch.boxes.shape[1] for _ in batch.objects]
-    for rows, objects in zip(targets, batch.objects, strict=True):
+def word_loss(logits: Tensor, batch: Batch, words: Sequence[Word]) -> Tensor:
+    """For logits [images, most objects, words].
+
+    A captioner rules few words out, but the others that it did not choose are most often false as well.
+    """
+    wanted = np.zeros(logits.shape, np.float32)
+    weights = np.zeros_like(wanted)
+    for image, objects in enumerate(batch.objects):
         for number, item in enumerate(objects):
-            judged = judged_words(item)
-            rows[number] = [float(judged.get(word, UNKNOWN)) for word in words]
-    return torch.tensor(targets, device=batch.boxes.device)
-
-
-def word_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    errors = F.binary_cross_entropy_with_logits(logits, targets.clamp(min=0), reduction="none")
-    return (errors * (targets != UNKNOWN)).sum()
+            if verdicts := judged_words(item):
+                unsaid = UNSAID_WEIGHT if any(verdicts.values()) else 0
+                wanted[image, number] = [verdicts.get(word.text, False) for word in words]
+                weights[image, number] = [1 if word.text in verdicts else unsaid for word in words]
+    targets, counted = (torch.from_numpy(each).to(logits.device) for each in (wanted, weights))
+    return F.binary_cross_entropy_with_logits(logits, targets, counted, reduction="sum")
 
 
 def _graded_loss(logits: Tensor, wanted: Tensor, counted: Tensor) -> Tensor:

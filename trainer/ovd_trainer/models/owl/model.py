@@ -1,11 +1,9 @@
 """The detector. A query for a trained class goes to its expert, and any other to the pretrained model."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ovd_corpus.compiling import Compiler
 from ovd_trainer.data.batches import Batch, Images
@@ -14,7 +12,7 @@ from ovd_trainer.models.base import DetectionModel, Detections, Proposals, full_
 from ovd_trainer.models.owl.cache import shared_cache
 from ovd_trainer.models.owl.crops import crop_source, shake
 from ovd_trainer.models.owl.expert import Expert
-from ovd_trainer.models.owl.loss import crop_losses, match_patches, patch_losses, word_loss, word_targets
+from ovd_trainer.models.owl.loss import crop_losses, match_patches, patch_losses, word_loss
 from ovd_trainer.models.owl.pretrained import TUNED_PARTS, Embedded, Patches, PretrainedOwl
 from ovd_trainer.models.owl.text import UNTRAINED, OwlText, Queries
 from ovd_trainer.models.parts.boxes import clip, nms_in_groups
@@ -24,7 +22,6 @@ from ovd_trainer.recipe import OwlSettings, Recipe
 
 NO_OBJECT = -30.0  # the logit of a patch that its image does not have
 SHAKE = 0.05  # the most by which training moves the sides of a box before cropping it
-TYPICAL_WORD = 0.2  # the chance that a word which was not learnt is taken to have
 CANDIDATES = 4  # boxes that go into suppression, for each that may be reported
 
 
@@ -129,20 +126,21 @@ class Owl(DetectionModel):
         logits = self._logits(patches, embedded, queries.texts, at_test=True)
         is_described = queries.words.shape[1] > 0 and (not lazily or bool(queries.words.any()))
         asked = [each for each in range(len(self.experts)) if not lazily or (queries.lessons == each).any()]
+        name_logits = logits
         source = crop_source(images) if asked or is_described else None
-        evidence = torch.zeros_like(
-            logits[..., :1]
-        )  # the log of the chance that a query's words are all true
         if source is not None and is_described:
-            evidence = self._word_evidence(source, patches, queries.words)
-        scores = (logits + evidence - queries.words.sum(dim=1) * math.log(TYPICAL_WORD)).sigmoid()
+            name_logits = self._logits(patches, embedded, queries.names, at_test=True)
+            logits = logits + self._word_evidence(source, patches, queries.words)
+        scores = logits.sigmoid()
         boxes = [patches.boxes] * (1 + len(self.experts))
         for lesson in asked:
             assert source is not None
             own, boxes[1 + lesson] = self._ask_expert(
-                lesson, source, patches, embedded, logits, queries, lazily
+                lesson, source, patches, embedded, name_logits, queries, lazily
             )
-            scores = torch.where(queries.lessons == lesson, own * evidence.exp(), scores)
+            # "Red bus" gets the expert's odds for "bus", times what "red" does to the pretrained odds.
+            weighted = own * (logits - name_logits).exp()
+            scores = torch.where(queries.lessons == lesson, weighted / (1 - own + weighted), scores)
         return Prediction(
             scores * patches.inside[..., None], torch.stack(boxes, dim=2), queries.lessons - UNTRAINED
         )
@@ -238,9 +236,9 @@ class Owl(DetectionModel):
     def _word_evidence(self, source: Tensor, patches: Patches, words: Tensor) -> Tensor:
         features = patches.features.flatten(1, 2)
         describers = (self._expert(lesson).describer for lesson in range(len(self.experts)))
-        logits = [each(source, patches.boxes, features) for each in describers if each is not None]
+        evidence = [each.evidence(source, patches.boxes, features) for each in describers if each is not None]
         with full_precision(source):
-            return F.logsigmoid(torch.cat(logits, dim=-1)) @ words.T
+            return torch.cat(evidence, dim=-1) @ words.T
 
     def _crop_losses(
         self,
@@ -274,4 +272,4 @@ class Owl(DetectionModel):
         own_patches[pairs.image, pairs.target, 0] = pairs.query
         features = patches.features.detach().flatten(1, 2).take_along_dim(own_patches, 1)
         logits = describer(source, shake(batch.boxes, SHAKE), features)
-        return word_loss(logits, word_targets(batch, self.text.lessons[-1].words))
+        return word_loss(logits, batch, self.text.lessons[-1].words)

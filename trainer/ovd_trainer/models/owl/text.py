@@ -28,16 +28,16 @@ UNTRAINED = -1
 class Queries(NamedTuple):
     """The columns of the tensor that `OwlText.queries` gives."""
 
-    texts: Tensor  # [queries, width]
+    texts: Tensor  # [queries, width]: the whole query's
+    names: Tensor  # [queries, width]: that of the trained class that it asks for, or the same again
     lessons: Tensor  # int64 [queries]: the lesson that taught the query's class, or UNTRAINED
     classes: Tensor  # int64 [queries]: the class's row in that lesson
     words: Tensor  # [queries, every lesson's words]: 1 for each that the query says of its object
 
     @staticmethod
     def unpack(rows: Tensor, width: int) -> "Queries":
-        return Queries(
-            rows[:, :width], rows[:, width].long(), rows[:, width + 1].long(), rows[:, width + 2 :]
-        )
+        texts, names, taught, words = rows.tensor_split([width, 2 * width, 2 * width + 2], dim=1)
+        return Queries(texts, names, taught[:, 0].long(), taught[:, 1].long(), words)
 
 
 class TrainedClass(NamedTuple):
@@ -50,8 +50,8 @@ def plan_lesson(shards: ShardSet, settings: OwlSettings) -> Lesson:
     classes = {each.name: row for row, each in enumerate(shards.classes) if each.object_count}
     by_count = sorted(classes, key=lambda name: -shards.classes[classes[name]].object_count)
     samples = islice(shards.read(0, shards.images), SEARCHED_IMAGES if settings.describe else 0)
-    words, general = learnable_words(item for sample in samples for item in sample.record.objects)
-    return Lesson(classes, by_count[:COMMONEST], words, general, settings.tune)
+    words = learnable_words(item for sample in samples for item in sample.record.objects)
+    return Lesson(classes, by_count[:COMMONEST], words, settings.tune)
 
 
 class OwlText(TextSide):
@@ -68,9 +68,10 @@ class OwlText(TextSide):
         self._exact = {each.name: each for each in taught}  # "A+" and "A-" have one key
         self._first_words = [0, *accumulate(len(lesson.words) for lesson in lessons)]
         self._general_words = {
-            word: self._word_columns(number)[word]
+            word.text: self._word_columns(number)[word.text]
             for number, lesson in enumerate(lessons)
-            for word in lesson.general_words
+            for word in lesson.words
+            if word.is_general
         }
         self._labels: dict[str, np.ndarray] = {}
 
@@ -100,14 +101,17 @@ class OwlText(TextSide):
     def queries(self, names: Sequence[str]) -> Tensor:
         """See `Queries`."""
         texts = []
+        nouns = []
         taught = torch.zeros(len(names), 2)
         words = torch.zeros(len(names), self._first_words[-1])
         for number, name in enumerate(names):
             trained, columns = self._read(name)
-            texts.append(trained.name if trained else name)
+            nouns.append(trained.name if trained else name)
+            texts.append(name if columns else nouns[-1])
             taught[number] = torch.tensor((trained.lesson, trained.row) if trained else (UNTRAINED, 0))
             words[number, columns] = 1
-        return torch.cat([torch.from_numpy(self.mean_prompts(texts)), taught, words], dim=1)
+        vectors = torch.from_numpy(self.mean_prompts([*texts, *nouns]))
+        return torch.cat([*vectors.tensor_split(2), taught, words], dim=1)
 
     def meaning(self, query: str) -> tuple[str, bool]:
         trained, columns = self._read(query)
@@ -135,7 +139,8 @@ class OwlText(TextSide):
 
     def _word_columns(self, lesson: int) -> dict[str, int]:
         return {
-            word: column for column, word in enumerate(self.lessons[lesson].words, self._first_words[lesson])
+            word.text: column
+            for column, word in enumerate(self.lessons[lesson].words, self._first_words[lesson])
         }
 
 

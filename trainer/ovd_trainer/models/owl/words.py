@@ -7,8 +7,9 @@ from itertools import takewhile
 
 from ovd_corpus.names import folded
 from ovd_manifests.records import ObjectRecord
+from ovd_trainer.models.text import Word
 
-LEAST_EXAMPLES = 5  # objects that a word must be true of, and false of, to be learnt
+LEAST_EXAMPLES = 5  # objects that a word must have been judged on, to be learnt
 LEAST_CLASSES = 10  # that a word must have been judged on, to be trusted on classes that had no boxes
 SPELLINGS = {"grey": "gray", "wood": "wooden", "metallic": "metal", "golden": "gold", "stripes": "striped"}
 ARTICLES = {"a", "an", "the"}
@@ -38,18 +39,24 @@ def judged_words(item: ObjectRecord) -> dict[str, bool]:
     return dict.fromkeys(true, True) | dict.fromkeys(false, False)
 
 
-def learnable_words(objects: Iterable[ObjectRecord]) -> tuple[list[str], list[str]]:
-    """The words that have enough examples, and those of them that were judged on many classes."""
-    examples: Counter[tuple[str, bool]] = Counter()
+def learnable_words(objects: Iterable[ObjectRecord]) -> list[Word]:
+    """The words that were judged often enough, and are not true of every described object."""
+    judged: Counter[str] = Counter()
+    true: Counter[str] = Counter()
     classes = defaultdict(set)
+    described = 0
     for item in objects:
-        for word, is_true in judged_words(item).items():
-            examples[word, is_true] += 1
+        verdicts = judged_words(item)
+        described += any(verdicts.values())
+        for word, is_true in verdicts.items():
+            judged[word] += 1
+            true[word] += is_true
             classes[word].add(item.classes[0])
-    words = sorted(
-        word for word in classes if min(examples[word, True], examples[word, False]) >= LEAST_EXAMPLES
-    )
-    return words, [word for word in words if len(classes[word]) >= LEAST_CLASSES]
+    return [
+        Word(word, (true[word] + 1) / (described + 1), len(classes[word]) >= LEAST_CLASSES)
+        for word in sorted(judged)
+        if judged[word] >= LEAST_EXAMPLES and true[word] < described
+    ]
 
 
 def describing_words(query: str, known: Collection[str]) -> set[str]:
