@@ -59,8 +59,8 @@ def masked_records(count):
     return records
 
 
-def write_corpus(folder, encoder, names=("crimson", "lime", "navy", "gold", "teal")):
-    store, embeddings = Store(folder), np.array([embed(name) for name in names])
+def write_corpus(folder, encoder, names=("crimson", "lime", "navy", "gold", "teal"), width=WIDTH):
+    store, embeddings = Store(folder), np.array([embed(name, width) for name in names])
     contents = {
         CONCEPTS: concepts_bytes([Concept(name, ["test"]) for name in names]),
         EMBEDDINGS: array_bytes(embeddings),

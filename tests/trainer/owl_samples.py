@@ -8,7 +8,7 @@ SMALL = [
     "model={width: 32, crops: 6}",
     "augment={short_sides: [96], max_side: 96, kept_views: 1}",
     "test={short_side: 96, max_side: 96}",
-    "optimizer={lr: 0.003, warmup_steps: 5}",
+    "optimizer.warmup_steps=5",
     "run={workers: 0, precision: float32}",
 ]
 

@@ -13,7 +13,7 @@ from ovd_manifests.arrays import array_bytes
 from ovd_manifests.classes import CLASSES, MEAN_PROMPTS, PROMPTS, ClassRecord, write_classes
 from ovd_manifests.errors import UserError
 from ovd_manifests.manifest import Manifest, ModelRef, write_manifest
-from ovd_manifests.records import ImageRecord, ObjectRecord, all_captions
+from ovd_manifests.records import ImageRecord, ObjectRecord, all_captions, described_phrases
 from ovd_manifests.shards import Sample, shard_name, write_shard
 from ovd_manifests.store import Store
 from ovd_trainer.data.labels import Labeller
@@ -105,6 +105,7 @@ def write_shards(
     mean=True,
     picture=paint,
     width=WIDTH,
+    names=NAMES,
 ):
     def embed_all(texts):
         return np.array([embed(text, width) for text in texts], np.float16).reshape(-1, width)
@@ -113,7 +114,7 @@ def write_shards(
     for number, size in enumerate(sizes or [len(records)]):
         first, name = sum(shards.values()), shard_name(number)
         samples = [
-            Sample(picture(each), each, embed_all(all_captions(each)))
+            Sample(picture(each), each, embed_all([*all_captions(each), *described_phrases(each)]))
             for each in records[first : first + size]
         ]
         with store.create(name) as file:
@@ -126,14 +127,14 @@ def write_shards(
     )
     classes = [
         ClassRecord(str(10 * row + 10), name, name, objects[row], images[row], name in novel)
-        for row, name in enumerate(NAMES)
+        for row, name in enumerate(names)
     ]
     if prompts is None:
-        prompts = np.array([embed_all(f"{template} {name}" for template in range(7)) for name in NAMES])
+        prompts = np.array([embed_all(f"{template} {name}" for template in range(7)) for name in names])
     files[CLASSES] = write_classes(store, classes)
     files[PROMPTS] = store.write(PROMPTS, array_bytes(prompts.astype(np.float16)))
     if mean:
-        files[MEAN_PROMPTS] = store.write(MEAN_PROMPTS, array_bytes(embed_all(NAMES)))
+        files[MEAN_PROMPTS] = store.write(MEAN_PROMPTS, array_bytes(embed_all(names)))
     counts = {"image_captions": sum(len(each.captions) for each in records)}
     counts["objects"] = sum(len(each.objects) for each in records)
     empty = {"settings": {}, "inputs": {}, "counts": counts, "seconds": {}}

@@ -47,8 +47,14 @@ def test_a_negative_counts_only_if_it_says_which_word_is_false():
     assert judged_words(item) == {"red": True, "blue": False, "wooden": False}
 
 
-def test_a_word_needs_examples_both_ways_and_many_classes_to_be_general():
+def test_a_word_needs_examples_and_many_classes_to_be_general():
     red = [described("bus", ["red bus", "big bus"], ["blue bus"], row) for row in range(10)]
-    blue = [described("bus", ["blue bus", "open bus"], ["red bus"])] * 5
-    closed = [described("bus", [], ["open bus"])] * 5
-    assert learnable_words(red + blue + closed) == (["blue", "open", "red"], ["blue", "red"])
+    blue = [described("bus", ["blue bus", "open bus", "big bus"], ["red bus"])] * 5
+    rare = [described("bus", ["pink bus", "big bus"], [])] * 4
+    words = {word.text: word for word in learnable_words(red + blue + rare)}
+    assert {text: word.is_general for text, word in words.items()} == {
+        "blue": True,
+        "open": False,
+        "red": True,
+    }
+    assert words["red"].share == pytest.approx(10 / 19, abs=0.05)

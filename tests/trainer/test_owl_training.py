@@ -14,8 +14,10 @@ from ovd_trainer.data.batches import pad_images
 from ovd_trainer.data.views import decode
 from ovd_trainer.pretrained import open_model
 from ovd_trainer.recipe import load_recipe
+from ovd_trainer.training.additions import OtherInputs
 from ovd_trainer.training.loop import train
 from ovd_trainer.training.validation import Validator
+from tests.trainer.open_samples import write_corpus
 from tests.trainer.owl_samples import only, owl_recipe
 from tests.trainer.samples import CPU, NAMES, paint, random_records, write_shards
 
@@ -75,6 +77,21 @@ def test_tuning_the_pretrained_parts_is_stored_and_survives_a_further_run(
         owl_recipe(tiny_owl, "steps=2"), red_and_green, Store(tmp_path / "next"), CPU, init=str(first)
     )
     assert torch.equal(changed, raw_scores(tmp_path / "next", ["zebra"]))
+
+
+@pytest.mark.parametrize("addition", ["goat={weight: 1, clusters: 3}", "occ={weight: 0.5, threshold: 0}"])
+def test_goat_and_occ_take_a_corpus_in_its_own_text_space(tiny_owl, red_and_green, tmp_path, addition):
+    header = open_model(tiny_owl).header
+    corpus = write_corpus(tmp_path / "corpus", header.text_encoder, width=header.text_width)
+    scores = []
+    for name, settings in (("plain", []), ("added", [addition])):
+        recipe = owl_recipe(tiny_owl, "steps=3", "model.tune=class_head", *settings)
+        assert train(recipe, red_and_green, Store(tmp_path / name), CPU, others=OtherInputs(corpus=corpus))
+        scores.append(raw_scores(tmp_path / name, ["zebra"]))
+    assert not torch.equal(*scores)
+    foreign = OtherInputs(corpus=write_corpus(tmp_path / "foreign", red_and_green.text_encoder))
+    with pytest.raises(UserError, match="--set text_encoder="):
+        train(recipe, red_and_green, Store(tmp_path / "refused"), CPU, others=foreign)
 
 
 def test_resuming_and_caching_change_nothing(tiny_owl, red_and_green, tmp_path):

@@ -2,6 +2,7 @@
 
 from ovd_corpus.clip_files import REPOSITORIES, clip_reference, same_encoder
 from ovd_manifests.errors import UserError
+from ovd_manifests.settings import Settings
 from ovd_trainer.checkpoint import Checkpoint
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
@@ -34,10 +35,8 @@ def first_text(recipe: Recipe, shards: ShardSet, source: Checkpoint | None, rank
             source.check_encoder(shards.text_encoder, shards.url)
         return text_side(recipe, shards.text_encoder)
     lesson = ranks.on_first(lambda: plan_lesson(shards, settings))
-    if lesson.words:
-        ranks.say(
-            f"Learning {len(lesson.words)} describing words: {', '.join(word.text for word in lesson.words)}"
-        )
+    if words := [word.text for word in lesson.words]:
+        ranks.say(f"Learning {len(words)} describing words: {', '.join(words)}")
     if source:
         return text_side(recipe, source.header.text_encoder, [*source.header.lessons, lesson])
     return text_side(recipe, ranks.on_first(lambda: owl_reference(settings.pretrained)), [lesson])
@@ -57,8 +56,8 @@ def first_model(
     return model
 
 
-def _kind(settings: object) -> str:
-    return type(settings).__struct_config__.tag  # type: ignore[attr-defined]
+def _kind(settings: Settings) -> str:
+    return str(settings.__struct_config__.tag)
 
 
 def _check_encoder(recipe: Recipe, shards: ShardSet) -> None:
