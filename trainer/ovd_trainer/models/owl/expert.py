@@ -83,7 +83,6 @@ class PatchHead(nn.Module):
 class Looked(NamedTuple):
     hidden: Tensor  # [images, boxes, width]
     boxes: Tensor
-    tightness: Tensor  # [images, boxes]: a logit, of how closely each moved box fits its object
 
 
 class CropHead(nn.Module):
@@ -103,7 +102,6 @@ class CropHead(nn.Module):
         self.summary = nn.Sequential(nn.Linear(CROP_CHANNELS * (CROP_SIDE // 8) ** 2, width), nn.ReLU())
         self.correct = Correction(classes, width)
         self.sides = _zero_linear(width, 4)
-        self.tightness = _zero_linear(width, 1)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, source: Tensor, boxes: Tensor) -> Looked:
@@ -115,8 +113,7 @@ class CropHead(nn.Module):
         with full_precision(hidden):
             hidden = hidden.float()
             outwards = (SIDE_UNIT * self.sides(hidden)).clamp(min=-0.45)  # opposite sides must not cross
-            moved = boxes + outwards * torch.cat([-sizes, sizes], dim=-1)
-            return Looked(hidden, moved, self.tightness(hidden)[..., 0])
+            return Looked(hidden, boxes + outwards * torch.cat([-sizes, sizes], dim=-1))
 
 
 class Expert(nn.Module):

@@ -22,7 +22,6 @@ SET_LOSS = SetLoss(class_weight=2, l1_weight=5, giou_weight=2, alpha=0.3)
 CLASS_WEIGHT = 4.0
 REPEAT_WEIGHT = 0.3
 CROP_BOX_WEIGHT = 3.0
-TIGHTNESS_WEIGHT = 2.0
 UNSAID_WEIGHT = 0.5
 LEAST_OVERLAP = 0.5  # with an object, for a crop to be trained on it
 
@@ -66,12 +65,9 @@ def crop_losses(
     on_object = overlaps >= LEAST_OVERLAP
     fit = _fit(looked.boxes, nearest, batch)
     own, negative = _columns(nearest, on_object, vocabulary)
-    passed = (2 * fit.detach() - 1).clamp(min=0)  # the share of AP's overlaps, 0.5 to 1, that a box reaches
-    tightness = F.binary_cross_entropy_with_logits(looked.tightness, passed, reduction="none")
     return {
         "crop_class": _graded_loss(logits, own * fit.detach().clamp(min=0)[..., None], own | negative),
         "crop_box": CROP_BOX_WEIGHT * ((1 - fit) * on_object).sum(),
-        "crop_tightness": TIGHTNESS_WEIGHT * (tightness * on_object).sum(),
     }
 
 

@@ -229,7 +229,6 @@ class Owl(DetectionModel):
         chosen = (first * passes).amax(dim=-1).topk(count).indices[..., None]
         looked = expert.crop_head(source, boxes.take_along_dim(chosen, 1))
         second = expert.crop_head.correct(logits.take_along_dim(chosen, 1), looked.hidden, classes).sigmoid()
-        second = second * looked.tightness.sigmoid()[..., None]
         scores = torch.zeros_like(first).scatter(1, chosen.expand_as(second), second) * passes
         return scores, boxes.scatter(1, chosen.expand(-1, -1, 4), looked.boxes)
 
