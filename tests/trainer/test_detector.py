@@ -146,7 +146,7 @@ def test_a_crowded_picture_is_not_cut_off_at_the_recipes_limit(trained, monkeypa
         boxes = torch.stack([lefts, 0 * lefts, lefts + 2, 0 * lefts + 9], dim=1).float()
         return [Detections(boxes, torch.ones(len(boxes)), 0 * lefts)]
 
-    for overrides, expected in (([], 30), (["test.detections=4"], 4)):
+    for overrides, expected in (([], 30), (["test.detections=4"], 4), (["test.detections=10"], 10)):
         detector = Detector(trained, overrides)
         monkeypatch.setattr(detector.model, "detect", thirty_objects)
         assert len(detector.detect(painted())) == expected

@@ -37,6 +37,10 @@ class Detector:
         """`overrides` are as for `--set`. `text_encoder` says where the checkpoint's is, if it has moved."""
         self.saved = open_model(checkpoint)
         self.recipe = self.saved.recipe(list(overrides or ()))
+        # The overrides name a limit, even the stored one, if they undo another that is put before them.
+        limit = self.recipe.test.detections
+        probed = self.saved.recipe([f"test.detections={limit + 1}", *(overrides or ())])
+        self._is_limit_set = probed.test.detections == limit
         self.calibration = self.saved.header.calibration
         self.device = torch.device(device or default_device())
         self.model = self.saved.model(self.recipe, self.saved.text(self.recipe, text_encoder))
@@ -121,8 +125,7 @@ class Detector:
         if names not in self._last_texts:
             self._last_texts = {names: self.model.text.queries(names).to(self.device)}
         rule = build_rule(self.model, names, self.calibration, threshold, one_label)
-        is_limit_set = self.recipe.test.detections != self.saved.recipe().test.detections
-        return Search(self.model, self.recipe, names, self._last_texts[names], rule, tile, is_limit_set)
+        return Search(self.model, self.recipe, names, self._last_texts[names], rule, tile, self._is_limit_set)
 
     def onnx_queries(self, queries: Queries = None, threshold: float | None = None) -> np.ndarray:
         """The `queries` input of this model's ONNX export: a row for each, which depends on no other."""
