@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from ovd_corpus.tagging import count_concepts
 from ovd_manifests.errors import UserError
+from ovd_manifests.privacy import locate
 from ovd_pipeline.jobs.corpus import caption_files
 from ovd_pipeline.jobs.corpus.caption_files import cut_into_pieces, read_captions
 from ovd_pipeline.jobs.corpus.inputs import read_inputs
@@ -120,7 +121,8 @@ def test_training_captions_are_found_and_validation_captions_are_not(tmp_path):
 
 def test_files_of_one_name_stay_apart(tmp_path):
     paths = [str(write(tmp_path / folder / "list.txt", folder)) for folder in ("cat", "dog", "dog")]
-    assert list(read_inputs("none", lists=paths).lists) == paths[:2]
+    names = list(read_inputs("none", lists=paths).lists)
+    assert list(map(locate, names)) == paths[:2] and str(tmp_path) not in "".join(names)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,10 @@ from ovd_manifests.errors import UserError
 from ovd_manifests.store import Store
 from ovd_trainer import Detector
 from ovd_trainer.checkpoint import EXPORTED, Checkpoint
+from ovd_trainer.data.batches import pad_images
+from ovd_trainer.data.views import plain_view
 from ovd_trainer.inference.export import check
+from ovd_trainer.inference.export.operators import resizing
 from ovd_trainer.models.parts import backbones
 from ovd_trainer.training.loop import train
 from tests.trainer.open_samples import OFF, open_recipe
@@ -85,6 +88,18 @@ def test_what_cannot_be_exported_is_refused(command, inputs, trained, tiny_owl):
     assert not Path("out").exists()
     Store("own").write("model.onnx", b"mine")
     assert "own/model.onnx is in the way" in command("export", trained, "--format", "onnx", "--out", "own")
+
+
+@pytest.mark.parametrize("size", [(640, 480), (37, 50), (96, 64), (500, 9), (1, 1)])
+def test_the_graph_resizes_and_pads_as_detect_does(size):
+    settings = tiny_recipe().test
+    noise = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+    expected = plain_view(*size, settings.short_side, settings.max_side).render(Image.fromarray(noise))
+    session = check.open_session(resizing(settings, ir_version=10).SerializeToString())
+    resized, blocks, _, original_size = session.run(None, {"image": noise})
+    errors = np.abs(resized[0].astype(int) - expected)
+    assert errors.max() <= 1 and errors.mean() < 0.03 and tuple(original_size) == size
+    assert np.array_equal(blocks.ravel(), pad_images([resized[0]]).pixels.numpy().ravel())
 
 
 def assert_alike(outputs, result):

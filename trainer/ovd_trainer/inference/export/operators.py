@@ -10,10 +10,14 @@ from ovd_trainer.models.deformable_detr.layers import LEVELS
 from ovd_trainer.recipe import InferenceSettings
 
 OPSET = op.version  # the first whose Resize smooths as it shrinks
+SMOOTHLY = '<mode = "linear", antialias = 1, exclude_outside = 1>'
 
 
 def resizing(settings: InferenceSettings, ir_version: int) -> onnx.ModelProto:
-    """`plain_view` and `pad_images`. Its outputs are the first four arguments of `Graph.forward`."""
+    """`plain_view` and `pad_images`. Its outputs are the first four arguments of `Graph.forward`.
+
+    As torch does, it resizes across and then down, and rounds to whole levels after each.
+    """
     return onnx.parser.parse_model(f"""
         <ir_version: {ir_version}, opset_import: ["" : {OPSET}]>
         resizing (uint8[height, width, 3] image) => (
@@ -23,7 +27,7 @@ def resizing(settings: InferenceSettings, ir_version: int) -> onnx.ModelProto:
             double short_side = {{{settings.short_side}}}, double max_side = {{{settings.max_side}}},
             int64[1] multiple = {{{PAD_MULTIPLE}}}, int64[2] swap = {{1, 0}},
             int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] three = {{3}},
-            int64[5] zeros = {{0, 0, 0, 0, 0}}
+            int64[5] zeros = {{0, 0, 0, 0, 0}}, float half = {{0.5}}
         > {{
             original_shape = Shape <end = 2> (image)
             sides = Cast <to = {onnx.TensorProto.DOUBLE}> (original_shape)
@@ -39,9 +43,16 @@ def resizing(settings: InferenceSettings, ir_version: int) -> onnx.ModelProto:
             batch = Unsqueeze (image, zero)
             planes = Transpose <perm = [0, 3, 1, 2]> (batch)
             values = Cast <to = {onnx.TensorProto.FLOAT}> (planes)
+            old_height = Gather (original_shape, zero)
+            new_width = Gather (shape, one)
+            across_shape = Concat <axis = 0> (one, three, old_height, new_width)
+            across = Resize {SMOOTHLY} (values, , , across_shape)
+            across_raised = Add (across, half)
+            across_levels = Floor (across_raised)
             planes_shape = Concat <axis = 0> (one, three, shape)
-            smooth = Resize <mode = "linear", antialias = 1, exclude_outside = 1> (values, , , planes_shape)
-            levels = Round (smooth)
+            down = Resize {SMOOTHLY} (across_levels, , , planes_shape)
+            down_raised = Add (down, half)
+            levels = Floor (down_raised)
             resized_planes = Cast <to = {onnx.TensorProto.UINT8}> (levels)
             resized = Transpose <perm = [0, 2, 3, 1]> (resized_planes)
             negative = Neg (shape)
