@@ -77,8 +77,8 @@ def check_in_the_interpreter(folder):
     assert traced.frame_count == before <= 3, (before, traced.frame_count)
 
 
-@needs_triton
 def test_the_kernel_and_padded_steps_in_tritons_interpreter(tiny_captioner):
+    pytest.importorskip("triton", "3.8")  # the loops of 3.6's interpreter fail under NumPy 2.4
     code = f"import sys, {__name__} as tests; tests.check_in_the_interpreter(sys.argv[1])"
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code, tiny_captioner], env=environment, check=True)

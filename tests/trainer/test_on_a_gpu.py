@@ -5,14 +5,16 @@ import pytest
 import torch
 
 from ovd_manifests.store import Store
+from ovd_trainer import Detector
 from ovd_trainer.checkpoint import Checkpoint
 from ovd_trainer.data.batches import pad_images
 from ovd_trainer.data.views import decode
 from ovd_trainer.distributed import Ranks
 from ovd_trainer.training.loop import train
 from tests.trainer.open_samples import KINDS, open_recipe
+from tests.trainer.owl_samples import owl_recipe
 from tests.trainer.samples import NAMES, paint, random_records
-from tests.trainer.test_owl_training import owl_recipe
+from tests.trainer.test_learning_descriptions import PHRASES, blocks  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda")
@@ -44,3 +46,11 @@ def test_a_detector_trains_on_a_gpu(inputs, tiny_owl, tmp_path, kind, precision)
     torch.testing.assert_close(
         best_scores(saved, GPU), best_scores(saved, torch.device("cpu")), rtol=0.05, atol=1e-4
     )
+
+
+def test_descriptions_are_learnt_and_asked_for_on_a_gpu(tiny_owl, blocks, tmp_path):  # noqa: F811
+    assert train(owl_recipe(tiny_owl, "steps=4", "run.precision=auto"), blocks, Store(tmp_path), Ranks(GPU))
+    picture = paint(random_records(1)[0])
+    detectors = (Detector(tmp_path, ["run.precision=float32"], device=device) for device in (GPU, "cpu"))
+    on_gpu, on_processor = (each.detect(picture, PHRASES, threshold=0)[0] for each in detectors)
+    assert on_gpu.score == pytest.approx(on_processor.score, rel=0.05)

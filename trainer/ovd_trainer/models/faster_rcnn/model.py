@@ -15,7 +15,7 @@ from ovd_trainer.models.parts.resnet import attention_pool, fold_norms
 from ovd_trainer.models.parts.two_stage import Maps, TwoStageDetector
 from ovd_trainer.recipe import FasterRcnnSettings, GoatSettings
 
-REGIONS_AT_ONCE = {"cpu": 128, "cuda": 2048}  # bounds the memory that detection takes
+REGIONS_AT_ONCE = {"cpu": 128, "mps": 512, "cuda": 2048}  # bounds the memory that detection takes
 
 
 class FasterRcnn(TwoStageDetector):
