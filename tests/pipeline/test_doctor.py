@@ -4,8 +4,9 @@ import sys
 import pytest
 import torch
 
+from ovd_manifests import cli
 from ovd_pipeline.captioning.smolvlm import SmolVLM
-from ovd_pipeline.cli import main
+from ovd_pipeline.cli import app
 from ovd_pipeline.doctor import random_captioner
 
 
@@ -20,7 +21,7 @@ def doctor(monkeypatch):
             sys, "argv", ["ovd-pipeline", "doctor", "--set", setting, "--set", "max_tokens=4"]
         )
         with pytest.raises(SystemExit) as ending:
-            main()
+            cli.run(app)  # `main` would end this process, if an earlier test has started Ray
         return ending.value.code
 
     return run
