@@ -1,7 +1,8 @@
-"""The text tower of OWL-ViT and OWLv2, which has only 16 positions but is given every word of a text."""
+"""OWL's text tower, which has 16 positions. A longer text is read in overlapping windows."""
 
+import math
 from collections.abc import Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,12 @@ from transformers import CLIPTokenizer
 
 from ovd_corpus.encoders import Encoder
 from ovd_corpus.owl_files import load_owl, towers
+from ovd_corpus.vectors import unit
 from ovd_manifests.errors import UserError
 
 MOST_TOKENS = 77  # CLIP's limit
 TEXTS_PER_BATCH = 256
+Tokens = tuple[int, ...]
 
 
 class OwlTextEncoder(Encoder):
@@ -32,26 +35,31 @@ class OwlTextEncoder(Encoder):
         return self.tokenizer(text, split_special_tokens=True, verbose=False).input_ids
 
     def encode(self, texts: Sequence[str]) -> np.ndarray:
-        tokens = {text: self.tokenize(text) for text in dict.fromkeys(texts)}
-        for text, own in tokens.items():
-            if len(own) > MOST_TOKENS:
-                raise UserError(
-                    f"'{text[:40]}...' has {len(own)} tokens, and the most is {MOST_TOKENS}: shorten it"
-                )
-        vectors: dict[str, np.ndarray] = {}
-        # Texts of one length need no padding.
-        by_length = sorted(tokens, key=lambda text: len(tokens[text]))
-        for _, same_length in groupby(by_length, lambda text: len(tokens[text])):
+        windows = {text: self._windows(text) for text in dict.fromkeys(texts)}
+        vectors: dict[Tokens, np.ndarray] = {}
+        # Windows of one length need no padding.
+        by_length = sorted(dict.fromkeys(chain.from_iterable(windows.values())), key=len)
+        for _, same_length in groupby(by_length, len):
             while batch := list(islice(same_length, TEXTS_PER_BATCH)):
-                vectors.update(zip(batch, self._embed([tokens[text] for text in batch]), strict=True))
-        return np.array([vectors[text] for text in texts], np.float32).reshape(-1, self.width)
+                vectors.update(zip(batch, self._embed(batch), strict=True))
+        sums = [sum(vectors[window] for window in windows[text]) for text in texts]
+        return unit(np.array(sums, np.float32).reshape(-1, self.width))
+
+    def _windows(self, text: str) -> list[Tokens]:
+        """The text itself if it fits, or else evenly spaced parts of it that overlap by half or more."""
+        tokens = self.tokenize(text)
+        if len(tokens) > MOST_TOKENS:
+            raise UserError(
+                f"'{text[:40]}...' has {len(tokens)} tokens, and the most is {MOST_TOKENS}: shorten it"
+            )
+        begin, *words, end = tokens
+        room = self.positions - 2
+        excess = max(0, len(words) - room)
+        starts = np.linspace(0, excess, 1 + math.ceil(2 * excess / room)).round().astype(int)
+        return [(begin, *words[start : start + room], end) for start in starts]
 
     @torch.no_grad()
-    def _embed(self, rows: list[list[int]]) -> np.ndarray:
-        """In a text with more tokens than there are positions, some neighbours share one."""
-        length = len(rows[0])
-        positions = torch.linspace(0, min(length, self.positions) - 1, length).round().long()
-        tokens = torch.tensor(rows, device=self.device)
+    def _embed(self, rows: list[Tokens]) -> np.ndarray:
         with torch.autocast(self.device.type, enabled=False):
-            pooled = self.tower(input_ids=tokens, position_ids=positions[None].to(self.device)).pooler_output
+            pooled = self.tower(input_ids=torch.tensor(rows, device=self.device)).pooler_output
             return F.normalize(self.projection(pooled), dim=-1).cpu().numpy()
