@@ -36,6 +36,8 @@ FG_OVD_NAMES = re.compile(
     r"|bench|bottle|lamp|dog|pillow|pen|bag|clock|bicycle|handbag|crate|knife|tray|cup|chair|scarf|bowl"
     r"|bucket|towel|scissors|blender|mug|basket|plate|book|glass(?= made))\b"
 )
+FG_OVD_PARTS = "handles?|base|shade|seat|back|legs|lid|cap|rim|strap|blade|keyboard|outsole|label|pom pom"
+SOME_COLOURS = rf"(?:(?:{'|'.join(COLOUR.spellings())}),? (?:and )?)+"
 MOST_FROM_CAPTIONS = 40
 BATCH = 16
 
@@ -67,6 +69,14 @@ def fg_ovd(data: Path) -> Iterator[Labelled]:
     for item, text, _ in described(data, "fg_ovd_easy.json"):
         if name := FG_OVD_NAMES.search(text):
             yield Labelled(item._replace(name=name[0]), text)
+
+
+def parts(data: Path) -> Iterator[Labelled]:
+    """Each object's first part that has a colour, named as in "knife's handle". The crop is the object's."""
+    pattern = rf"\b({SOME_COLOURS})(?:(?:{'|'.join(MATERIAL.spellings())}) )?({FG_OVD_PARTS})\b"
+    for item, text, _ in fg_ovd(data):
+        if part := re.search(pattern, text):
+            yield Labelled(item._replace(name=f"{item.name}'s {part[2]}"), part[1])
 
 
 def visual_genome(data: Path) -> Iterator[Labelled]:
@@ -125,12 +135,12 @@ def main(
     overrides: Annotated[list[str] | None, typer.Option("--set")] = None,
     only: Annotated[list[str] | None, typer.Option(help="A set's name; repeatable.")] = None,
 ) -> None:
-    colour = "|".join(COLOUR.spellings())
-    clothes = rf"\b((?:(?:{colour}),? (?:and )?)+)(?:t-)?(?:shirt|jacket|top|sweater|dress|coat|jersey)\b"
+    clothes = rf"\b({SOME_COLOURS})(?:t-)?(?:shirt|jacket|top|sweater|dress|coat|jersey)\b"
     posture = rf"\b(?:man|woman|person|boy|girl|child) (?:is )?({'|'.join(POSTURE.spellings())})\b"
     sets = {
         "colours": (colours(data), ["colour"]),
         "fg_ovd": (fg_ovd(data), ["colour", "material", "pattern"]),
+        "parts": (parts(data), ["colour"]),
         "vg": (visual_genome(data), ["colour", "material"]),
         "clothes": (islice(lone_people(data, clothes, 1), MOST_FROM_CAPTIONS), ["clothes"]),
         "posture": (islice(lone_people(data, posture, 2), MOST_FROM_CAPTIONS), ["posture"]),
