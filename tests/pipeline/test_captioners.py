@@ -11,7 +11,7 @@ import transformers as hf
 from PIL import Image
 
 from ovd_corpus.hardware import choose_dtype
-from ovd_corpus.int8 import has_int8
+from ovd_corpus.int8 import LARGEST, LARGEST_WEIGHT, has_int8
 from ovd_manifests.errors import UserError
 from ovd_pipeline.captioning.files import captioner_folder, captioner_reference
 from ovd_pipeline.captioning.interface import Crop, Request, Turn
@@ -167,7 +167,11 @@ def test_real_weights_in_lower_precisions():
         return torch.cat([decoding.restart(), decoding.step(np.array([0, 0]), words)]).float().log_softmax(-1)
 
     exact = first_two_steps("float32")
-    limits = {"auto": 0.05} | ({"bfloat16": 0.01} if choose_dtype(CPU) == torch.bfloat16 else {})
+    # Divergence grows with the variance of rounding, and weights are rounded more coarsely without VNNI.
+    variance = (1 + (LARGEST / LARGEST_WEIGHT) ** 2) / 2
+    limits = {"auto": 0.05 * variance}
+    if choose_dtype(CPU) == torch.bfloat16:
+        limits["bfloat16"] = 0.01
     for precision, most in limits.items():
         assert (exact.exp() * (exact - first_two_steps(precision))).sum(dim=1).max() < most
 
