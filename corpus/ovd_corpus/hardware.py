@@ -56,8 +56,8 @@ def check_gpu(index: int = 0) -> None:
             f"(compute capability {major}.{minor}): {_advice(capability)}. {ON_PROCESSORS}"
         )
     # Newer versions of torch build Triton kernels even for plain operations, and crash if they cannot.
-    if missing_build_tool() and hasattr(torch.backends, "python_native"):
-        torch.backends.python_native.triton.disable()
+    if missing_build_tool() and (own_kernels := getattr(torch.backends, "python_native", None)):
+        own_kernels.triton.disable()
 
 
 def driver_version() -> str | None:

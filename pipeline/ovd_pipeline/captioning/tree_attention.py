@@ -114,10 +114,12 @@ def prove_kernel(paths: FastPaths, like: Tensor, key_heads: int, groups: int, si
     module = SimpleNamespace(
         tree_keys=random(4, key_heads, 192, size), tree_values=random(4, key_heads, 192, size), attend=FUSED
     )
-    inputs = [random(len(owners), heads, 1, size) for heads in (key_heads * groups, key_heads, key_heads)]
+    query = random(len(owners), key_heads * groups, 1, size)
+    key = random(len(owners), key_heads, 1, size)
+    value = random(len(owners), key_heads, 1, size)
 
     def attend(layout: Grid | Spans, mask: Tensor) -> Tensor:
-        return tree_attention(module, *inputs, mask, scaling=size**-0.5, layout=layout)[0]
+        return tree_attention(module, query, key, value, mask, scaling=size**-0.5, layout=layout)[0]
 
     fast = partial(attend, *in_spans(owners, columns, visible))
     plain = partial(attend, *on_a_grid(owners, columns, visible, groups, like.dtype))
