@@ -124,12 +124,13 @@ class DecodeOnly:
     def __init__(self, context, hardware):
         from ovd_pipeline.datasets.loading import Loader
 
-        def deadly(loader, data, record, decode=Loader._decode):
-            if record.id == "deadly":
+        def deadly(loader, planned, read=Loader._read):
+            if planned.record.id == "deadly":
                 os.kill(os.getpid(), signal.SIGKILL)
-            return decode(loader, data, record)
+            return read(loader, planned)
 
-        self.context, Loader._decode = context, deadly
+        self.context = context
+        Loader._read = deadly
 
     def __call__(self, unit):
         loader, crashers = self.context.loader, self.context.crashers()

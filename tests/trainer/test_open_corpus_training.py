@@ -1,6 +1,7 @@
 """Whole steps and runs of every detector, with GOAT, OCC, alignment and NCE."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -88,6 +89,7 @@ def test_muon_takes_torchs_steps_and_resumes(inputs, tmp_path):
 def test_two_ranks_give_the_run_of_one(inputs, runs, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    meeting["OVD_CACHE"] = os.environ["OVD_CACHE"]  # which knows where the text encoder is
     command = [sys.executable, "-m", "tests.trainer.open_samples", Path(inputs[0].url).parent, tmp_path]
     ranks = [
         subprocess.Popen(command, env=ON_CPU | meeting | {"RANK": rank}, cwd=Path(__file__).parents[2])

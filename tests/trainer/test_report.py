@@ -9,21 +9,19 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.browser import open_page
-from tests.trainer import samples
-from tests.trainer.samples import paint, random_records, write_shards
+from tests.trainer.samples import NAMES, paint, random_records, write_shards
 
 HOSTILE = '<img src=x onerror="document.title=1">{{ 7*7 }}'
 
 
 @pytest.fixture
-def evaluated(command, trained, monkeypatch):
+def evaluated(command, trained):
     """The memorised images, with one label changed to an unknown class, and one box moved off its object."""
     pictures = {each.id: paint(each) for each in random_records(5, captions=0, seed=1)}
     records = random_records(5, captions=0, seed=1)
     records[0].objects[0].classes = [4]
     records[1].objects[0].bbox = (0, 0, 2, 2)
-    monkeypatch.setattr(samples, "NAMES", [*samples.NAMES, HOSTILE])
-    write_shards("changed", records, picture=lambda record: pictures[record.id])
+    write_shards("changed", records, picture=lambda record: pictures[record.id], names=[*NAMES, HOSTILE])
     assert command("evaluate", trained, "--shards", "changed", "--out", "scores") == 0
     return json.loads(Path("scores/metrics.json").read_text())
 

@@ -20,6 +20,7 @@ from ovd_trainer.data.loader import Position, load_steps
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.data.streams import Streams
 from ovd_trainer.distributed import Ranks
+from ovd_trainer.evaluation.files import validation_files
 from ovd_trainer.recipe import Recipe
 from ovd_trainer.training.additions import OtherInputs
 from ovd_trainer.training.folder import RunFolder, check_local
@@ -52,6 +53,8 @@ def train(
         # A new folder is made only once the settings have passed, so that a mistake leaves nothing behind.
         is_new = not ranks.on_first(out.exists)
         if not is_new:
+            if val_shards:
+                validation_files(out)  # refuses a user's file in their way, before the lock is written
             folder.take()
         state = open_state(recipe, shards, out, init, ranks, others)
         state.model.keep_features()
