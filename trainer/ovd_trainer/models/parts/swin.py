@@ -31,7 +31,8 @@ def cut_windows(height: int, width: int, shift: int, device: torch.device) -> Wi
 
     count = height * width
     grid = torch.arange(count, device=device).view(height, width)
-    grid = F.pad(grid, (0, -width % WINDOW, 0, -height % WINDOW), value=count)
+    # As padding with `value=count`, which an exported graph would keep as a constant.
+    grid = F.pad(grid - count, (0, -width % WINDOW, 0, -height % WINDOW)) + count
     tokens = partition(grid.roll((-shift, -shift), (0, 1))).flatten()
     numbers = torch.arange(tokens.shape[0], device=device)  # `len` would fix the size in an exported graph
     slots = tokens.new_empty(count + 1).scatter_(0, tokens, numbers)[:count]
