@@ -6,15 +6,16 @@ python -m benchmarks.folders rate|memory MODEL PHOTOGRAPHS [--set KEY=VALUE]
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import typer
 
-from benchmarks.measure import timed
 from ovd_manifests.cli import Overrides
 
 app = typer.Typer()
@@ -29,6 +30,13 @@ def linked_folder(photographs: Path, count: int) -> Iterator[Path]:
         for number, path in enumerate(islice(cycle(sorted(photographs.resolve().glob("*.jpg"))), count)):
             Path(name, "images", f"{number:06d}.jpg").symlink_to(path)
         yield Path(name)
+
+
+def seconds(work: Callable[[], None]) -> np.ndarray:
+    """On the clock, and of processor time in all threads, which other programs hardly change."""
+    start = np.array([time.perf_counter(), time.process_time()])
+    work()
+    return np.array([time.perf_counter(), time.process_time()]) - start
 
 
 @app.command()
@@ -66,9 +74,10 @@ def rate(model: str, photographs: Path, images: int = 1000, overrides: Overrides
             Job(detector, search, sources, Output(Store(folder / "out"), sources, Format.JSON, True)).run()
 
         find(search.model, *batches[0], search.texts, search.recipe)
-        before, whole, after = (timed(each)[1] for each in (model_alone, whole_folder, model_alone))
+        before, whole, after = map(seconds, (model_alone, whole_folder, model_alone))
     own = 2 * len(batches) * batch / (before + after)
-    print(f"{images / whole:.2f} images/s, {images / whole / own:.1%} of the model's own {own:.2f}")
+    for kind, ours, its in zip(("clock", "processor"), images / whole, own, strict=True):
+        print(f"{kind}: {ours:.2f} images/s, {ours / its:.1%} of the model's own {its:.2f}")
 
 
 @app.command()

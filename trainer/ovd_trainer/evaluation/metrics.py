@@ -33,7 +33,7 @@ def score(
     outcomes = [outcomes[row] for row in sorted(range(len(ids)), key=ids.__getitem__)]
     figures, listed = _score_kind(outcomes, classes, benchmark, "bbox")
     if benchmark == "fg_ovd":
-        figures["top1"] = float(np.mean([hit for outcome in outcomes for hit in outcome.top_hits] or [0]))
+        figures["top1"] = float(np.mean([hit for outcome in outcomes for hit in outcome.top_hits] or [False]))
     metrics: dict[str, Any] = {"bbox": figures, "per_class": listed}
     masked = [each for each in outcomes if each.found.masks is not None and fully_masked(each.record)]
     if any(each.record.objects for each in masked):

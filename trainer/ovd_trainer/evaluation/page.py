@@ -174,7 +174,8 @@ def _crop(picture: Image.Image, mistake: Mistake) -> bytes:
     start = ((points.min(axis=0) + points.max(axis=0) - sides) / 2).clip(0, picture.size - sides)
     scale = CROP_SIDE / sides.max()
     width, height = (sides * scale).round().clip(min=1).astype(int).tolist()
-    left, top, right, bottom = (*start, *np.minimum(start + sides, picture.size))
+    left, top = start.tolist()
+    right, bottom = np.minimum(start + sides, picture.size).tolist()
     crop = picture.resize((width, height), box=(left, top, right, bottom))
     # The true box is the thicker, so that it shows where the two coincide.
     for colour, box in boxes.items():

@@ -95,7 +95,7 @@ def _read_frames(item: Source | _Animation, journal: Journal, every: int) -> Ite
     import_av()  # even an animation's drawn frames become a video
     source = item if isinstance(item, Source) else item.source
     with seekable(Store(item.address)) if isinstance(item, Source) else io.BytesIO(item.data) as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         file.seek(0)
         for frame in (video_frames if source.is_video else animation_frames)(file, every):
             shot = Shot(source, digest, frame=frame)
