@@ -34,7 +34,7 @@ class Prediction(NamedTuple):
 class Owl(DetectionModel):
     text: OwlText
     has_onnx = True
-    trained_threshold = 0.2
+    trained_threshold = 0.4
     free_text_threshold = 0.13
 
     def __init__(self, recipe: Recipe, text_width: int, text: OwlText) -> None:
