@@ -8,7 +8,7 @@ from ovd_trainer.calibration import Calibration
 from ovd_trainer.data.batches import Images
 from ovd_trainer.inference.export.free_sizes import KeepingSizesFree
 from ovd_trainer.inference.rule import LEAST_SIDE, rival_groups
-from ovd_trainer.inference.search import MOST_DETECTIONS, Search
+from ovd_trainer.inference.search import Search
 
 # Each round settles one more link of a chain in which every box overlaps the next. Real ones have a few.
 SUPPRESSION_ROUNDS = 16
@@ -30,8 +30,6 @@ class Graph(nn.Module):
         super().__init__()
         self.model = search.model
         self.limit = search.recipe.test.detections
-        if not search.is_limit_set:
-            self.limit = max(self.limit, MOST_DETECTIONS)
         self.overlap = calibration.overlap
         classes = [*calibration.labels(), None]
         membership, sharing = map(torch.from_numpy, rival_groups(classes, calibration, search.rule.one_label))

@@ -1,16 +1,18 @@
 """One run of `export --format onnx`: trace, check, and only then write."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import skimage.data
 import torch
+from msgspec import structs
 from PIL import Image
 
 from ovd_trainer.inference.detector import Detector
 from ovd_trainer.inference.export.check import Agreement, check, open_session, without_thresholds
 from ovd_trainer.inference.export.graph import Graph, query_rows
 from ovd_trainer.inference.export.onnx_model import build_in, trace
-from ovd_trainer.inference.search import Search
+from ovd_trainer.inference.search import MOST_DETECTIONS, Search
 
 
 @torch.no_grad()
@@ -19,6 +21,7 @@ def checked_onnx(
 ) -> tuple[bytes, Agreement]:
     """It is checked on these pictures, and on a wide and a tall photograph."""
     calibration = detector.calibration
+    search = _in_one_pass(search)
     tall = skimage.data.astronaut()[:, 60:380]
     pictures = [*pictures, Image.fromarray(skimage.data.coffee()), Image.fromarray(tall)]
     rows = query_rows(search, calibration)
@@ -31,3 +34,11 @@ def checked_onnx(
         data = model.SerializeToString()
         check(open_session(data), search, pictures[:1])
     return data, agreement
+
+
+def _in_one_pass(search: Search) -> Search:
+    """A graph cannot look again at a crowded picture, so it starts with the higher limit."""
+    if search.is_limit_set:
+        return search
+    test = structs.replace(search.recipe.test, detections=max(search.recipe.test.detections, MOST_DETECTIONS))
+    return replace(search, recipe=structs.replace(search.recipe, test=test), is_limit_set=True)
