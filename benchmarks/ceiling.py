@@ -9,7 +9,7 @@ from benchmarks.measure import timed
 from ovd_corpus.hardware import default_device, fastest_dtype
 from ovd_corpus.int8 import ZERO, Int8Linear, Quantiser
 
-OBJECT_FLOP = 300e9  # the vision tower 215, the prompt 18, and 16 captions of 16 tokens 69
+OBJECT_FLOP = 300e9  # the vision tower 215 with no patch merged, the prompt 18, 16 captions of 16 tokens 69
 TRIES = 30
 
 
