@@ -12,7 +12,7 @@ from scipy import stats
 
 from benchmarks.plain_owl import MODEL
 from benchmarks.seeded_runs import Folder, detect_in, figures, train_seeds
-from ovd_manifests.cli import Overrides, new_app, run
+from ovd_manifests.cli import Overrides
 from ovd_manifests.corpus import Corpus
 from ovd_manifests.store import Store
 from ovd_trainer.data.shard_set import ShardSet
@@ -30,10 +30,8 @@ ROWS = {
     "class head: GOAT": [*CLASS_HEAD, "goat.weight=1"],
     "class head: OCC": [*CLASS_HEAD, "occ.weight=0.1"],
 }
-app = new_app(__doc__)
 
 
-@app.command()
 def table(
     shards: Folder,
     test_shards: Annotated[str, typer.Option(metavar="DIR", help="With base and novel classes.")],
@@ -75,4 +73,4 @@ def _interval(values: np.ndarray) -> str:
 
 
 if __name__ == "__main__":
-    run(app)
+    typer.run(table)

@@ -8,14 +8,12 @@ import typer
 
 from benchmarks.plain_owl import MODEL
 from benchmarks.seeded_runs import Folder, detect_in, figures, train_seeds
-from ovd_manifests.cli import Overrides, new_app, run
+from ovd_manifests.cli import Overrides
 from ovd_trainer.data.shard_set import ShardSet
 
 SHOWN = ("AP", "AP50", "AP50_base", "AP50_novel", "top1")
-app = new_app(__doc__)
 
 
-@app.command()
 def table(
     shards: Folder,
     test_shards: Annotated[list[str], typer.Option(metavar="DIR", help="Repeat it for several sets.")],
@@ -38,4 +36,4 @@ def table(
 
 
 if __name__ == "__main__":
-    run(app)
+    typer.run(table)
