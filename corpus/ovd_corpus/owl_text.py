@@ -1,4 +1,4 @@
-"""OWL's text tower, which has 16 positions. A longer text is read in overlapping windows."""
+"""OWL's text tower, which has 16 positions. A longer text is read in several windows."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from ovd_corpus.vectors import unit
 from ovd_manifests.errors import UserError
 
 MOST_TOKENS = 77  # CLIP's limit
+OPENING = 7  # tokens that every window repeats, since a text usually names its object first
 TEXTS_PER_BATCH = 256
 Tokens = tuple[int, ...]
 
@@ -46,17 +47,20 @@ class OwlTextEncoder(Encoder):
         return unit(np.array(sums, np.float32).reshape(-1, self.width))
 
     def _windows(self, text: str) -> list[Tokens]:
-        """The text itself if it fits, or else evenly spaced parts of it that overlap by half or more."""
+        """The text itself if it fits, or else its opening followed by each part of the rest."""
         tokens = self.tokenize(text)
         if len(tokens) > MOST_TOKENS:
             raise UserError(
                 f"'{text[:40]}...' has {len(tokens)} tokens, and the most is {MOST_TOKENS}: shorten it"
             )
-        begin, *words, end = tokens
-        room = self.positions - 2
-        excess = max(0, len(words) - room)
-        starts = np.linspace(0, excess, 1 + math.ceil(2 * excess / room)).round().astype(int)
-        return [(begin, *words[start : start + room], end) for start in starts]
+        if len(tokens) <= self.positions:
+            return [tuple(tokens)]
+        opening = tokens[:OPENING]
+        *rest, end = tokens[OPENING:]
+        room = self.positions - OPENING - 1
+        excess = len(rest) - room
+        starts = np.linspace(0, excess, 1 + math.ceil(excess / room)).round().astype(int)
+        return [(*opening, *rest[start : start + room], end) for start in starts]
 
     @torch.no_grad()
     def _embed(self, rows: list[Tokens]) -> np.ndarray:
