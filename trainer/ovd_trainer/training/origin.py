@@ -2,7 +2,7 @@
 
 from ovd_corpus.clip_files import REPOSITORIES, clip_reference, same_encoder
 from ovd_manifests.errors import UserError
-from ovd_manifests.settings import Settings
+from ovd_manifests.settings import Settings, as_plain, differences
 from ovd_trainer.checkpoint import Checkpoint
 from ovd_trainer.data.shard_set import ShardSet
 from ovd_trainer.distributed import Ranks
@@ -34,6 +34,8 @@ def first_text(recipe: Recipe, shards: ShardSet, source: Checkpoint | None, rank
         if source:
             source.check_encoder(shards.text_encoder, shards.url)
         return text_side(recipe, shards.text_encoder)
+    if source:
+        _check_same_owl(settings, source)
     lesson = ranks.on_first(lambda: plan_lesson(shards, settings))
     if words := [word.text for word in lesson.words]:
         ranks.say(f"Learning {len(words)} describing words: {', '.join(words)}")
@@ -58,6 +60,16 @@ def first_model(
 
 def _kind(settings: Settings) -> str:
     return str(settings.__struct_config__.tag)
+
+
+def _check_same_owl(settings: OwlSettings, source: Checkpoint) -> None:
+    """A run takes its pretrained weights from the source, and the earlier heads were fitted to those."""
+    kept = ("pretrained", "keep_padding", "width") if source.header.lessons else ("pretrained",)
+    before = source.header.recipe["model"]
+    now = as_plain(settings)
+    if changes := differences({key: before[key] for key in kept}, {key: now[key] for key in kept}, "model."):
+        advice = f"--init {source.url} has other settings; use its recipe, or give its values with --set:"
+        raise UserError("\n  ".join([advice, *changes]))
 
 
 def _check_encoder(recipe: Recipe, shards: ShardSet) -> None:

@@ -1,5 +1,6 @@
 """OWL's text side. It embeds labels itself, and notes in a query what training has taught about it."""
 
+import re
 from collections.abc import Sequence
 from itertools import accumulate, islice
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ovd_corpus.names import folded
 from ovd_corpus.owl_files import owl_folder
 from ovd_manifests.manifest import ModelRef
 from ovd_trainer.data.negatives import Vocabulary
@@ -23,6 +25,7 @@ KEPT_LABELS = 200_000  # embeddings remembered between steps
 SEARCHED_IMAGES = 20_000  # for the words of descriptions
 COMMONEST = 100  # classes whose best pretrained logit the patch head reads
 UNTRAINED = -1
+GRADE = re.compile(r"(\ba)?[+#-]{0,3}$")  # endings that are no article or punctuation: "vitamin A", "B+"
 
 
 class Queries(NamedTuple):
@@ -65,7 +68,7 @@ class OwlText(TextSide):
         ]
         # Of two lessons that taught a class, the later one counts.
         self._classes = {_key(each.name): each for each in taught}
-        self._exact = {each.name: each for each in taught}  # "A+" and "A-" have one key
+        self._exact = {each.name: each for each in taught}  # "m" and "M" have one key
         self._first_words = [0, *accumulate(len(lesson.words) for lesson in lessons)]
         self._general_words = {
             word.text: self._word_columns(number)[word.text]
@@ -135,7 +138,8 @@ class OwlText(TextSide):
 
     def _named(self, text: str) -> TrainedClass | None:
         key = _key(text)
-        return self._classes.get(key) or self._classes.get(key.removesuffix("s"))
+        spellings = (key, key.removesuffix("s"), f"{key}s")
+        return next((self._classes[each] for each in spellings if each in self._classes), None)
 
     def _word_columns(self, lesson: int) -> dict[str, int]:
         return {
@@ -146,7 +150,9 @@ class OwlText(TextSide):
 
 def _key(name: str) -> str:
     """Equal for the ways in which people type one name."""
-    return "".join(split_words(name)) or name
+    grade = GRADE.search(folded(name).strip())
+    assert grade  # the pattern also matches an empty ending
+    return "".join([*split_words(name), grade[0]]) or name
 
 
 def _prompt(text: str) -> str:
