@@ -27,9 +27,6 @@ class ModelRef(msgspec.Struct, frozen=True):
     def shareable(self) -> "ModelRef":
         return ModelRef(shareable(self.name), self.revision)
 
-    def located(self) -> "ModelRef":
-        return ModelRef(locate(self.name), self.revision)
-
 
 class Manifest(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION

@@ -35,7 +35,8 @@ class _Answer:
         """Count the tokens that may follow what was said, and give the longer answers to ask about."""
         undecided: list[tuple[str, float]] = []
         for token, probability in tokens:
-            text, weight = said + token, chance * probability
+            text = said + token
+            weight = chance * probability
             begun = text.lstrip().casefold()
             if not begun:
                 continue
@@ -118,6 +119,7 @@ class Describer:
         return [(true, [phrase for phrase in false if phrase not in true]) for true, false in results]
 
     def _turn(self, answer: _Answer, said: str) -> Turn:
-        question, name = answer.question, answer.name
+        question = answer.question
+        name = answer.name
         opening = f" {fill(question.answer, name=name).strip()}".rstrip() + said
         return Turn(answer.crop, self.settings.in_context(fill(question.ask, name=name)), opening)

@@ -79,7 +79,8 @@ class Sampler:
     def _round(
         self, decoding: Decoding, samples: _Samples, steering: torch.Tensor | None, spared: list[list[int]]
     ) -> None:
-        settings, rules = self.settings, self.rules
+        settings = self.settings
+        rules = self.rules
         logits = decoding.restart().clone()
         # A GPU is given its next step first, and the text rules run while it works. That costs each sample
         # one step more, and changes no caption.

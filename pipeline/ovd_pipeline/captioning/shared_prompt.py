@@ -172,7 +172,8 @@ class SharedPromptDecoder:
             shape = crops, self.key_heads, capacity, attention.head_dim
             attention.tree_keys, attention.tree_values = like.new_zeros(shape), like.new_zeros(shape)
         self.visible = like.new_zeros((crops * self.max_lanes, capacity), dtype=torch.bool)
-        self.crops, self.capacity = crops, capacity
+        self.crops = crops
+        self.capacity = capacity
 
     def _widen(self, columns: int) -> None:
         """Make room for this many columns, keeping what the caches hold."""

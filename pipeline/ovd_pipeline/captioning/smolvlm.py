@@ -34,8 +34,10 @@ class SmolVLM(SharingPrompts):
     ) -> None:
         super().__init__(model, processor, prompt)
         self.merges_patches = merges_patches
-        images, self.device = processor.image_processor, model.device
-        self.side, self.resample = images.max_image_size["longest_edge"], images.resample
+        images = processor.image_processor
+        self.device = model.device
+        self.side = images.max_image_size["longest_edge"]
+        self.resample = images.resample
         self.mean = 255 * torch.tensor(images.image_mean, device=self.device)[:, None, None]
         self.std = 255 * torch.tensor(images.image_std, device=self.device)[:, None, None]
 
@@ -66,7 +68,8 @@ class SmolVLM(SharingPrompts):
 
     def start(self, requests: Sequence[Request], rows: int, steps: int) -> Decoding:
         self.requests = requests
-        pixels, size = [request.pixels for request in requests], CROPS_PER_VISION_BATCH[self.device.type]
+        pixels = [request.pixels for request in requests]
+        size = CROPS_PER_VISION_BATCH[self.device.type]
         features = torch.cat([self.see(pixels[at : at + size]) for at in range(0, len(pixels), size)])
         texts = [self.text_for(request, self.tail) for request in requests]
         tails = self.tokenizer(texts, add_special_tokens=False).input_ids

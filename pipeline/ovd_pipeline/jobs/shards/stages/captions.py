@@ -41,7 +41,8 @@ class CaptionStage:
         self.context = context
         self.threads = hardware.threads
         self.fast_paths = FastPaths()
-        spec, device = context.spec, worker_device(hardware)
+        spec = context.spec
+        device = worker_device(hardware)
         if context.to_describe:
             spec = msgspec.structs.replace(spec, captions_per_object=0)
         model = context.ledger.claim.models["captioner"]
