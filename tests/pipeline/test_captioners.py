@@ -160,7 +160,7 @@ def test_real_weights():
 @torch.no_grad()
 def test_real_weights_in_lower_precisions():
     def first_two_steps(precision):
-        captioner, _ = load(CaptionSettings().captioner, precision=precision, merge_patches=False)
+        captioner, _ = load(CaptionSettings().captioner, precision=precision)
         pixels = captioner.prepare(Image.fromarray(skimage.data.coffee()))
         decoding = captioner.start([Request(pixels, "cup", " A cup")], 2, 2)
         words = np.array(captioner.tokenizer(" of with", add_special_tokens=False).input_ids)

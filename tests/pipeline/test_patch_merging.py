@@ -10,6 +10,7 @@ from transformers import Idefics3VisionConfig
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Encoder
 
 from ovd_pipeline.captioning.patch_merging import FEWEST, encode_merging, patch_counts
+from ovd_pipeline.captioning.settings import CaptionSettings
 
 
 @pytest.mark.parametrize("counts", [{}, {0: 48}, {0: 40, 1: 24}])
@@ -32,3 +33,9 @@ def test_a_crop_keeps_its_share_and_no_layer_merges_over_half(scale):
     counts = [1024, *patch_counts(1024, scale).values()]
     assert counts[-1] >= 1024 * min(1, max(FEWEST, scale)) - 1e-6
     assert all(before / 2 <= after < before for before, after in pairwise(counts))
+
+
+def test_captions_keep_every_patch_unless_asked_otherwise():
+    assert not CaptionSettings().merge_patches
+    assert CaptionSettings(captions_per_object=0).merge_patches
+    assert CaptionSettings(merge_patches=True).merge_patches

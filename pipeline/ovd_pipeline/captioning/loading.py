@@ -78,7 +78,7 @@ def _load(
     prompt = settings.in_context(settings.prompt)
     if model.config.model_type in SMOLVLM:
         in_int8 = wants_int8(settings, device)
-        return SmolVLM(model, processor, prompt, in_int8, in_int8 and settings.merge_patches)
+        return SmolVLM(model, processor, prompt, in_int8, in_int8 and bool(settings.merge_patches))
     if can_share_prompt(model.config):
         return ChatCaptioner(model, processor, prompt)
     return {"blip": Blip, "git": Plain}.get(model.config.model_type, Stepwise)(model, processor, prompt)

@@ -34,12 +34,14 @@ class CaptionSettings(Settings, frozen=True, kw_only=True):
     max_rounds: Annotated[int, Meta(ge=1, le=100)] = 8  # the first try and its retries
     seed: Annotated[int, Meta(ge=0)] = 0
     precision: Literal["auto", "float32", "bfloat16", "float16", "int8"] = "auto"
-    merge_patches: bool = True  # in int8, spend less on small crops
+    merge_patches: bool | None = None  # in int8, spend less on small crops; null: only for descriptions alone
 
     def __post_init__(self) -> None:
         if not self.prompt:
             default = NAMING_PROMPT if self.prefix == "contains" else PROMPT
             msgspec.structs.force_setattr(self, "prompt", default)
+        if self.merge_patches is None:
+            msgspec.structs.force_setattr(self, "merge_patches", not self.captions_per_object)
 
     @property
     def selects(self) -> bool:
