@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ovd_corpus.names import folded
 from ovd_corpus.owl_files import owl_folder
+from ovd_corpus.owl_text import MOST_TOKENS
 from ovd_manifests.manifest import ModelRef
 from ovd_trainer.data.negatives import Vocabulary
 from ovd_trainer.data.shard_set import ShardSet
@@ -128,7 +129,7 @@ class OwlText(TextSide):
         if trained := self._exact.get(query) or self._named(query):
             return trained, []
         words = split_words(query)
-        for start in range(len(words)):
+        for start in range(min(len(words), MOST_TOKENS)):  # a longer query is refused when it is embedded
             if trained := self._named(" ".join(words[start:])):
                 known = self._general_words | self._word_columns(trained.lesson)
                 before = set(words[:start]) - {"and"}
