@@ -248,7 +248,7 @@ class Owl(DetectionModel):
         batch: Batch,
         vocabulary: Vocabulary,
     ) -> dict[str, Tensor]:
-        """On the patches that were matched to objects, and the likeliest of the others."""
+        """On the likeliest patches, among which those that were matched to objects have a head start."""
         head = self._expert(-1).crop_head
         likeliest = logits.masked_fill(~vocabulary.active[:, None], NO_OBJECT).amax(dim=-1)
         priority = likeliest + torch.rand_like(likeliest)
