@@ -181,5 +181,5 @@ def test_tiles_find_each_object_once_wherever_the_cuts_fall(detector, monkeypatc
 
 
 def test_boxes_in_the_padding_are_not_reported(tiny_owl):
-    found = Detector(tiny_owl, ["model.keep_padding=true"]).detect(painted().resize((96, 40)), "red", 0)
+    found = Detector(tiny_owl, ["model.fit=pad"]).detect(painted().resize((96, 40)), "red", 0)
     assert found and all(min(each.bbox[2:]) > 0 for each in found)

@@ -42,7 +42,7 @@ def test_scores_and_boxes_are_those_of_transformers(tmp_path, kind, side):
     folder = write_tiny_owl(tmp_path, kind)
     picture = np.random.default_rng(0).integers(0, 256, (70, side, 3), np.uint8)
     expected = reference_outputs(folder, picture, side, ["cat", "red bus"])
-    model = exact_model(folder, "model.keep_padding=true")
+    model = exact_model(folder, "model.fit=pad")
     images = pad_images([picture])
     queries = model.text.queries(["cat", "red bus"])
     scores, boxes, _ = model.predict(images, model.pretrained(images), queries)
@@ -56,8 +56,9 @@ def test_scores_and_boxes_are_those_of_transformers(tmp_path, kind, side):
 
 
 @torch.no_grad()
-def test_an_image_gets_the_same_detections_in_any_company(tiny_owl):
-    model = exact_model(tiny_owl)
+@pytest.mark.parametrize("fit", ["stretch", "trim"])
+def test_an_image_gets_the_same_detections_in_any_company(tiny_owl, fit):
+    model = exact_model(tiny_owl, f"model.fit={fit}")
     rng = np.random.default_rng(0)
     small, large = (rng.integers(0, 256, shape, np.uint8) for shape in [(40, 60, 3), (96, 96, 3)])
     queries = model.text.queries(["cat"])
@@ -95,12 +96,15 @@ def published():
 
 @torch.no_grad()
 def test_the_published_model_finds_what_transformers_finds(published):
-    """With the defaults: in int8 on a processor, and without the padding."""
+    """With the defaults: in int8 on a processor, and stretched to a square."""
     picture = np.array(Image.fromarray(data.coffee()).resize((768, 512), Image.Resampling.BILINEAR))
     names = ["cup", "spoon", "zebra"]
-    expected = reference_outputs(published, picture, 768, names)
+    square = np.array(Image.fromarray(picture).resize((768, 768), Image.Resampling.BICUBIC))
+    expected = reference_outputs(published, square, 768, names)
     best_scores, best_patches = expected.logits[0].sigmoid().max(dim=0)
-    best_boxes = box_convert(expected.pred_boxes[0, best_patches], "cxcywh", "xyxy") * 768
+    best_boxes = box_convert(expected.pred_boxes[0, best_patches], "cxcywh", "xyxy") * torch.tensor(
+        [768, 512] * 2
+    )
     found = Detector(PUBLISHED).detect(Image.fromarray(picture), names, threshold=0.05)
     assert {each.query for each in found} == {"cup", "spoon"}
     for name, score, box in zip(names[:2], best_scores, best_boxes, strict=False):

@@ -44,7 +44,7 @@ def test_a_query_reaches_its_own_class_or_none(query, meant):
     assert OwlText(ModelRef("owl", ""), InferenceSettings(), [lesson]).meaning(query) == (meant, False)
 
 
-@pytest.mark.parametrize("change", ["pretrained=another/owl", "keep_padding=true", "width=64"])
+@pytest.mark.parametrize("change", ["pretrained=another/owl", "fit=pad", "width=64"])
 def test_init_refuses_settings_that_its_heads_were_not_fitted_to(tiny_owl, red_and_green, tmp_path, change):
     first = tmp_path / "first"
     assert train(owl_recipe(tiny_owl, "steps=1"), red_and_green, Store(first), CPU)

@@ -103,7 +103,8 @@ class CenterNet2Settings(TwoStageSettings, frozen=True, tag_field="kind", tag="c
 class OwlSettings(Settings, frozen=True, tag_field="kind", tag="owl"):
     pretrained: str = "google/owlvit-base-patch32"  # an OWL-ViT or OWLv2: a repository or a folder
     tune: Literal["added", "class_head", "whole"] = "added"  # what learns besides the added heads
-    keep_padding: bool = False  # compute the grey that fills the image up to a square, too
+    # How an image becomes the square that the model takes. `trim` pads it, and skips the padding's patches.
+    fit: Literal["stretch", "pad", "trim"] = "stretch"
     describe: bool = True  # learn the words of the shards' descriptions
     width: Width = 128  # of the added heads
     crops: Positive = 32  # boxes of each training image that get a second look

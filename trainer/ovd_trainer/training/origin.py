@@ -64,7 +64,7 @@ def _kind(settings: Settings) -> str:
 
 def _check_same_owl(settings: OwlSettings, source: Checkpoint) -> None:
     """A run takes its pretrained weights from the source, and the earlier heads were fitted to those."""
-    kept = ("pretrained", "keep_padding", "width") if source.header.lessons else ("pretrained",)
+    kept = ("pretrained", "fit", "width") if source.header.lessons else ("pretrained",)
     before = source.header.recipe["model"]
     now = as_plain(settings)
     if changes := differences({key: before[key] for key in kept}, {key: now[key] for key in kept}, "model."):

@@ -67,12 +67,12 @@ class PatchHead(nn.Module):
         self.correct = Correction(classes, width)
         self.deltas = _zero_linear(width, 4)
 
-    def forward(self, patches: Patches, best_logits: Tensor, patch_side: int) -> tuple[Tensor, Tensor]:
+    def forward(self, patches: Patches, best_logits: Tensor) -> tuple[Tensor, Tensor]:
         """Hidden states [images, patches, width], and boxes. `best_logits` are the pretrained model's."""
         shape = patches.features.shape[:3]
         features = self.drop_channels(patches.features.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         confidence = (best_logits.clamp(min=2 * DOUBTFUL) - DOUBTFUL).view(*shape, 1) / 2
-        guess = torch.cat([_placement(patches, patch_side), confidence], dim=-1)
+        guess = torch.cat([_placement(patches), confidence], dim=-1)
         grid = (self.read_feature(features) + self.read_guess(guess)) * patches.inside.view(*shape, 1)
         grid = grid + self.neighbours(grid.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         hidden = self.norm(grid + self.mlp(grid)).flatten(1, 2)
@@ -139,10 +139,11 @@ class Expert(nn.Module):
                 own.correct.table.own.weight[lesson.classes[name]] = learnt / OWN_RATE
 
 
-def _placement(patches: Patches, patch_side: int) -> Tensor:
+def _placement(patches: Patches) -> Tensor:
     """[images, rows, columns, 4]: where each patch's box lies from that patch, and how large it is."""
     _, rows, columns, _ = patches.features.shape
-    centres, sizes = centres_and_sizes(patches.boxes.detach().unflatten(1, (rows, columns)) / patch_side)
+    in_patches = patches.boxes.detach() / patches.sizes.repeat(1, 2)[:, None]
+    centres, sizes = centres_and_sizes(in_patches.unflatten(1, (rows, columns)))
     steps = [torch.arange(count, device=centres.device) + 0.5 for count in (columns, rows)]
     own = torch.stack(torch.meshgrid(*steps, indexing="xy"), dim=-1)
     return torch.cat([(centres - own).clamp(-3, 3), sizes.clamp(min=0.05).log()], dim=-1)

@@ -87,7 +87,8 @@ class Owl(DetectionModel):
     def detect_one(self, picture: Tensor, images: Images, texts: Tensor, limit: int) -> Detections:
         features, boxes = self.pretrained.see_batch(picture)
         boxes = boxes.flatten(1, 2)
-        patches = Patches(features, boxes, torch.ones_like(boxes[..., 0], dtype=torch.bool))
+        inside = torch.ones_like(boxes[..., 0], dtype=torch.bool)
+        patches = Patches(features, boxes, inside, self.pretrained.patch_sizes(images.sizes))
         return self._best(self.predict(images, patches, texts, lazily=False), images.sizes, limit)[0]
 
     def _best(self, prediction: Prediction, sizes: Tensor, limit: int) -> list[Detections]:
@@ -173,7 +174,7 @@ class Owl(DetectionModel):
         is_published = all(each.tuned != "whole" for each in self.text.lessons)
         if self.pretrained.is_frozen and self.pretrained.mean.is_cpu and self.execution.cache_megabytes:
             weights = self.text.reference.revision if is_published else object()
-            tower = (weights, self.execution.precision, self.settings.keep_padding)
+            tower = (weights, self.execution.precision, self.settings.fit)
             self.pretrained.cache = shared_cache(self.execution.cache_megabytes, *tower)
 
     def cached_view_bytes(self) -> int:
@@ -201,7 +202,7 @@ class Owl(DetectionModel):
 
     def _patch_head(self, expert: Expert, patches: Patches, embedded: Embedded) -> tuple[Tensor, Tensor]:
         best_logits = embedded.logits(expert.commonest).detach().amax(dim=-1)
-        return expert.patch_head(patches, best_logits, self.pretrained.patch)
+        return expert.patch_head(patches, best_logits)
 
     def _ask_expert(
         self,

@@ -32,6 +32,7 @@ class Patches(NamedTuple):
     features: Tensor  # [images, rows, columns, width]
     boxes: Tensor  # float32 [images, patches, 4]: corners in pixels
     inside: Tensor  # bool [images, patches]: false where only a larger neighbour in the batch has a patch
+    sizes: Tensor  # float32 [images, 2]: the width and height that a patch covers, in pixels
 
 
 class Embedded(NamedTuple):
@@ -61,7 +62,7 @@ class PretrainedOwl(nn.Module):
         self.width: int = self.tower.config.hidden_size
         self.patch: int = self.tower.config.patch_size
         self.grid: int = self.tower.config.image_size // self.patch
-        self.keeps_padding = settings.keep_padding
+        self.fit = settings.fit
         self.precision = precision
         self.cache: FeatureCache | None = None
         self.frozen: FrozenTower | None = None
@@ -88,7 +89,14 @@ class PretrainedOwl(nn.Module):
         features = torch.stack([pad(features) for features, _ in seen])
         boxes = torch.stack([pad(boxes) for _, boxes in seen]).flatten(1, 2)
         inside = torch.stack([pad(torch.ones_like(boxes[..., :1], dtype=torch.bool)) for _, boxes in seen])
-        return Patches(features, boxes, inside.flatten(1))
+        return Patches(features, boxes, inside.flatten(1), self.patch_sizes(images.sizes))
+
+    def patch_sizes(self, image_sizes: Tensor) -> Tensor:
+        """See `Patches.sizes`."""
+        sizes = image_sizes.float()
+        if self.fit != "stretch":
+            return torch.full_like(sizes, self.patch)
+        return sizes / (sizes.amax(dim=1, keepdim=True) / self.patch).ceil().clamp(min=self.grid)
 
     def embed(self, patches: Patches) -> Embedded:
         head = self.class_head
@@ -103,15 +111,28 @@ class PretrainedOwl(nn.Module):
         """Features [images, rows, columns, width] and their boxes, for pixels [images, height, width, 3]."""
         _, height, width, _ = pixels.shape
         grid = max(self.grid, math.ceil(max(height, width) / self.patch))
-        rows = grid if self.keeps_padding else math.ceil(height / self.patch)
-        columns = grid if self.keeps_padding else math.ceil(width / self.patch)
-        padding = (0, 0, 0, columns * self.patch - width, 0, rows * self.patch - height)
-        normalised = F.pad(pixels.float(), padding, value=GREY).sub_(self.mean).div_(self.std)
+        rows = math.ceil(height / self.patch) if self.fit == "trim" else grid
+        columns = math.ceil(width / self.patch) if self.fit == "trim" else grid
+        normalised = (
+            self._fitted(pixels, rows * self.patch, columns * self.patch).sub_(self.mean).div_(self.std)
+        )
         tokens = self._encode(self._tokens(normalised, grid, rows, columns))
         features = self.norm(tokens[:, 1:] * tokens[:, :1]).unflatten(1, (rows, columns))
         if self.is_frozen and torch.is_autocast_enabled(pixels.device.type):
             features = features.to(torch.get_autocast_dtype(pixels.device.type))
-        return features, self._boxes(features, grid)
+        corners = self._boxes(features, grid)
+        if self.fit != "stretch":
+            return features, corners * (grid * self.patch)
+        left, top, right, bottom = corners.unbind(dim=-1)
+        return features, torch.stack([left * width, top * height, right * width, bottom * height], dim=-1)
+
+    def _fitted(self, pixels: Tensor, height: int, width: int) -> Tensor:
+        if self.fit == "stretch":
+            planes = F.interpolate(pixels.permute(0, 3, 1, 2).float(), (height, width), mode="bicubic")
+            return planes.permute(0, 2, 3, 1)
+        return F.pad(
+            pixels.float(), (0, 0, 0, width - pixels.shape[2], 0, height - pixels.shape[1]), value=GREY
+        )
 
     def _see(self, pictures: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         by_size = defaultdict(list)
@@ -126,7 +147,7 @@ class PretrainedOwl(nn.Module):
         return [seen[number] for number in range(len(pictures))]
 
     def _tokens(self, pixels: Tensor, grid: int, rows: int, columns: int) -> Tensor:
-        """The image lies at the top left of a square, whose other patches are left out."""
+        """The pixels are the top left `rows` and `columns` of a square, whose other patches are left out."""
         embeddings = self.tower.embeddings
         patches = embeddings.patch_embedding(pixels.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         first, positions = embeddings.position_embedding.weight.split([1, self.grid**2])
@@ -148,7 +169,7 @@ class PretrainedOwl(nn.Module):
         return self.tower.post_layernorm(tokens.float())
 
     def _boxes(self, features: Tensor, grid: int) -> Tensor:
-        """The head moves a box of one patch, centred on that patch's lower right corner."""
+        """Corners, as fractions of the square. Each box starts on its patch's lower right corner."""
         head = self.box_head
         hidden = F.gelu(head.dense1(F.gelu(head.dense0(features))))
         _, rows, columns, _ = features.shape
@@ -157,5 +178,5 @@ class PretrainedOwl(nn.Module):
             centres = torch.stack(torch.meshgrid(*steps, indexing="xy"), dim=-1)
             priors = torch.cat([centres, torch.full_like(centres, 1 / grid)], dim=-1)
             bias = torch.log(priors + 1e-4) - torch.log1p(1e-4 - priors)
-            centre, size = ((head.dense2(hidden.float()) + bias).sigmoid() * grid * self.patch).chunk(2, -1)
+            centre, size = (head.dense2(hidden.float()) + bias).sigmoid().chunk(2, -1)
             return torch.cat([centre - size / 2, centre + size / 2], dim=-1)
