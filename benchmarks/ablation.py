@@ -11,7 +11,7 @@ import typer
 from scipy import stats
 
 from benchmarks.plain_owl import MODEL
-from benchmarks.seeded_runs import Folder, detect_in, figures, train_seeds
+from benchmarks.seeded_runs import Folder, detect_in, figures, fit_of, train_seeds
 from ovd_manifests.cli import Overrides
 from ovd_manifests.corpus import Corpus
 from ovd_manifests.store import Store
@@ -43,18 +43,23 @@ def table(
 ) -> None:
     tests = [*map(ShardSet, described), ShardSet(test_shards)]
     others = OtherInputs(corpus=Corpus(Store(corpus)))
+    fit = fit_of(overrides or [])
     columns = [*(f"Top-1, {Path(each).name}" for each in described), "Base AP50", "Novel AP50"]
-    lines = [["Trained on", *columns], ["---"] * (1 + len(columns)), ["nothing", *_cells([MODEL], tests)]]
+    lines = [
+        ["Trained on", *columns],
+        ["---"] * (1 + len(columns)),
+        ["nothing", *_cells([MODEL], tests, fit)],
+    ]
     for name, settings in ROWS.items():
         folder = Path(out, name.replace(":", "").replace(" ", "-"))
         runs = train_seeds(folder, [*settings, *(overrides or ())], seeds, ShardSet(shards), others=others)
-        lines.append([name, *_cells(runs, tests)])
+        lines.append([name, *_cells(runs, tests, fit)])
         print(*lines[-1], sep="   ", flush=True)
     print("\n".join(f"| {' | '.join(line)} |" for line in lines))
 
 
-def _cells(models: list[str], tests: list[ShardSet]) -> list[str]:
-    *described, boxed = zip(*(detect_in(name, tests) for name in models), strict=True)
+def _cells(models: list[str], tests: list[ShardSet], fit: str) -> list[str]:
+    *described, boxed = zip(*(detect_in(name, tests, fit) for name in models), strict=True)
     cells = []
     for by_seed in described:
         hits = [[hit for outcome in outcomes for hit in outcome.top_hits] for outcomes in by_seed]

@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 from benchmarks.plain_owl import MODEL
-from benchmarks.seeded_runs import Folder, detect_in, figures, train_seeds
+from benchmarks.seeded_runs import Folder, detect_in, figures, fit_of, train_seeds
 from ovd_manifests.cli import Overrides
 from ovd_trainer.data.shard_set import ShardSet
 
@@ -25,7 +25,8 @@ def table(
     tests = list(map(ShardSet, test_shards))
     validation = ShardSet(val_shards) if val_shards else None
     runs = train_seeds(Path(out), overrides or [], seeds, ShardSet(shards), validation)
-    scores = [list(map(figures, detect_in(name, tests), tests)) for name in (MODEL, *runs)]
+    fit = fit_of(overrides or [])
+    scores = [list(map(figures, detect_in(name, tests, fit), tests)) for name in (MODEL, *runs)]
     print("| Set | Figure | Pretrained | Tuned: mean ± standard deviation |\n| --- | --- | --- | --- |")
     for test, before, *after in zip(tests, *scores, strict=True):
         for name in SHOWN:

@@ -13,7 +13,7 @@ from ovd_trainer.distributed import Ranks
 from ovd_trainer.evaluation.evaluator import Evaluator
 from ovd_trainer.evaluation.metrics import Figures, Outcome, score
 from ovd_trainer.pretrained import open_model
-from ovd_trainer.recipe import load_recipe
+from ovd_trainer.recipe import OwlSettings, load_recipe
 from ovd_trainer.training.additions import OtherInputs
 from ovd_trainer.training.loop import train
 
@@ -37,16 +37,23 @@ def train_seeds(
     return folders
 
 
-def detect_in(name: str, tests: Sequence[ShardSet]) -> list[list[Outcome]]:
-    """What a run or a published model finds in each set."""
+def detect_in(name: str, tests: Sequence[ShardSet], fit: str) -> list[list[Outcome]]:
+    """What a run or a published model finds in each set, with that `model.fit`."""
     saved = open_model(name)
-    recipe = saved.recipe()
+    recipe = saved.recipe([f"model.fit={fit}"])
     ranks = Ranks(default_device())
     model = saved.model(recipe).to(ranks.device)
     model.keep_features()
     return [
         Evaluator(each, model.text, recipe, ranks).scan(model, saved.history()).outcomes for each in tests
     ]
+
+
+def fit_of(overrides: Sequence[str]) -> str:
+    """The runs' `model.fit`, which the pretrained model must share to be compared with them."""
+    settings = load_recipe("finetune", overrides).model
+    assert isinstance(settings, OwlSettings)
+    return settings.fit
 
 
 def figures(outcomes: Sequence[Outcome], shards: ShardSet) -> Figures:
