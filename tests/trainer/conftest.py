@@ -80,13 +80,13 @@ def trained(tmp_path_factory, clip_shards):
     """A run that has memorised `clip_shards`, unpadded, just as they are evaluated."""
     out = tmp_path_factory.mktemp("run")
     recipe = tiny_recipe(
-        "steps=200",
+        "steps=300",
         "batch=2",
         "run.micro_batch=1",
         "model.dropout=0",
         "augment={short_sides: [64], crop: 0, flip: 0}",
         "negatives={shared_images: 4, sampled_classes: 4}",
-        "optimizer={lr: 0.005, warmup_steps: 10}",
+        "optimizer={lr: 0.005, warmup_steps: 10, schedule: cosine}",
         "model.logit_scale=60",
         "test.ensemble=embeddings",
     )
