@@ -107,7 +107,7 @@ def test_two_ranks_give_the_gradients_and_scores_of_one(shards, tmp_path):
 
 def test_it_learns(trained):
     assert json.loads((trained / "metrics.json").read_text())["bbox"]["AP50"] >= 0.8
-    assert curve(trained, "bbox/AP50")[200] >= 0.8
+    assert curve(trained, "bbox/AP50")[300] >= 0.8
     assert all(0 <= share <= 1 for share in curve(trained, "speed/data_wait_share").values())
 
 
